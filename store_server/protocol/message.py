@@ -1,0 +1,134 @@
+"""The framed media type: columns of raw rows or zstd frames behind a JSON header. docs/rest.md has the layout."""
+
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from store_server.protocol.errors import ChecksumError, InvalidInputError, require_int
+from store_server.protocol.frames import Frames, as_bytes
+from store_server.protocol.schema import ROW_IDS, Field
+
+MEDIA_TYPE = "application/vnd.spillway.frames.v1"
+_MAGIC = b"SPW1"
+_PREFIX = struct.Struct("<4sI")
+_ALIGNMENT = 8
+_CHECKSUM_BYTES = 8
+_MAX_HEADER_BYTES = 2**20
+_ROW_ID_FIELD = Field.create(ROW_IDS, "int64", ())
+
+Buffer = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class Column:
+    """Rows of one field: `[count, row_bytes]` bytes, or a frame each."""
+
+    field: Field
+    rows: np.ndarray | Frames
+
+    @classmethod
+    def of_row_ids(cls, row_ids: np.ndarray) -> "Column":
+        return cls(_ROW_ID_FIELD, as_bytes(row_ids.astype(np.int64, copy=False), len(row_ids)))
+
+    def row_ids(self) -> np.ndarray:
+        if self.field != _ROW_ID_FIELD or isinstance(self.rows, Frames):
+            raise InvalidInputError(f"expected a raw int64 column named {ROW_IDS!r}, not {self.field.name!r}")
+        return self.rows.reshape(-1).view("<i8")
+
+
+def encode(columns: Sequence[Column], **header: Any) -> list[Buffer]:
+    """The message in parts, which share the columns' memory."""
+    described = []
+    sections: list[Buffer] = []
+    for column in columns:
+        rows = column.rows
+        encoding = "zstd" if isinstance(rows, Frames) else "raw"
+        described.append(column.field.to_json() | {"count": len(rows), "encoding": encoding})
+        arrays = [rows.sizes.astype("<u4", copy=False), rows.data] if isinstance(rows, Frames) else [rows]
+        sections += [array.reshape(-1).view(np.uint8).data for array in arrays]
+    text = json.dumps(header | {"columns": described}, separators=(",", ":")).encode()
+
+    sections.insert(0, _PREFIX.pack(_MAGIC, len(text)) + text)
+    parts: list[Buffer] = []
+    for section in sections:
+        parts += [section, bytes(-len(section) % _ALIGNMENT)]
+    checksum = xxhash.xxh3_64()
+    for part in parts:
+        checksum.update(part)
+    return _join_small([*parts, checksum.digest()])
+
+
+def _join_small(parts: list[Buffer]) -> list[Buffer]:
+    """Each part costs a system call to send, which is dearer than copying a small one."""
+    joined: list[Buffer] = []
+    run: list[Buffer] = []
+    for part in parts:
+        if len(part) < 2**17:
+            run.append(part)
+        else:
+            joined += [b"".join(run), part]
+            run = []
+    return [part for part in (*joined, b"".join(run)) if len(part)]
+
+
+def decode(body: np.ndarray) -> tuple[dict[str, Any], list[Column]]:
+    """The header and the columns, which are views of `body` (uint8)."""
+    if len(body) < _PREFIX.size + _CHECKSUM_BYTES or body[:4].tobytes() != _MAGIC:
+        raise InvalidInputError(f"the body is not {MEDIA_TYPE}: expected it to start with {_MAGIC.decode()}")
+    content = body[:-_CHECKSUM_BYTES]
+    if xxhash.xxh3_64_digest(content.data) != body[-_CHECKSUM_BYTES:].tobytes():
+        raise ChecksumError("the body does not match its checksum: it was cut short or changed on the way")
+    reader = _SectionReader(content)
+    header = _parse_header(reader)
+    columns = [_parse_column(described, reader) for described in header.pop("columns")]
+    if reader.position != len(content):
+        raise InvalidInputError(f"the columns end at byte {reader.position}, but the checksum is at {len(content)}")
+    return header, columns
+
+
+class _SectionReader:
+    def __init__(self, content: np.ndarray) -> None:
+        self.content = content
+        self.position = 0
+
+    def take(self, nbytes: int, what: str) -> np.ndarray:
+        section = self.content[self.position : self.position + nbytes]
+        if len(section) != nbytes:
+            raise InvalidInputError(f"the body ends within {what}: expected {nbytes} bytes, found {len(section)}")
+        self.position += nbytes + -nbytes % _ALIGNMENT
+        return section
+
+
+def _parse_header(reader: _SectionReader) -> dict[str, Any]:
+    _, length = _PREFIX.unpack(reader.take(_PREFIX.size, "the prefix").data)
+    text = reader.take(require_int("the header's length", length, 2, _MAX_HEADER_BYTES), "the header")
+    try:
+        header = json.loads(text.tobytes())
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"the header is not JSON: {error}") from None
+    columns = header.get("columns") if isinstance(header, dict) else None
+    if not isinstance(columns, list) or not all(isinstance(column, dict) for column in columns):
+        raise InvalidInputError("the header must be a JSON object with a list of objects under 'columns'")
+    return header
+
+
+def _parse_column(described: dict[str, Any], reader: _SectionReader) -> Column:
+    field = Field.from_json(described)
+    what = f"field {field.name!r}"
+    count = require_int(f"the count of {what}", described.get("count"), 0, 2**31)
+    match described.get("encoding"):
+        case "raw":
+            return Column(field, reader.take(count * field.row_bytes, what).reshape(count, field.row_bytes))
+        case "zstd" if field.row_bytes:
+            sizes = reader.take(4 * count, what).view("<u4")
+            return Column(field, Frames(sizes, reader.take(int(sizes.sum(dtype=np.int64)), what)))
+        case encoding:
+            raise InvalidInputError(
+                f"{what} has encoding {encoding!r}; expected 'raw', or 'zstd' if its rows are not empty",
+                field=field.name,
+            )
