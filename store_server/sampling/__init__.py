@@ -1,0 +1,1 @@
+"""Which rows a read returns."""

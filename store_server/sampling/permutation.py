@@ -1,0 +1,45 @@
+"""A seeded shuffle whose slices cost their own length, however many rows there are.
+
+The order for a seed is part of the API, so it uses no library's generator. docs/rest.md defines it.
+"""
+
+import math
+
+import numpy as np
+
+_ROUNDS = 12
+_SMALLEST_SIDE = 4  # a smaller square has too few round functions to shuffle evenly
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """One step of SplitMix64 from each state, in arithmetic modulo 2**64."""
+    values = values + _GOLDEN
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def shuffled(count: int, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
+    """Entries `start` to `stop` of a permutation of `range(count)`.
+
+    A Feistel network permutes a square of at least `count` cells. A result past `count` goes through it again.
+    """
+    side = max(math.isqrt(count - 1) + 1, _SMALLEST_SIDE)
+    key = _mix(_mix(np.array([seed], np.uint64)) ^ np.uint64(epoch))
+    round_keys = _mix(key + np.arange(_ROUNDS, dtype=np.uint64))
+    shifts = (_mix(round_keys[:, None] + np.arange(side, dtype=np.uint64)) % np.uint64(side)).astype(np.int64)
+    wrapped = np.arange(2 * side) % side  # a look-up is quicker than a division
+
+    def permute(values: np.ndarray) -> np.ndarray:
+        left, right = np.divmod(values, side)
+        for shift in shifts:
+            left, right = right, wrapped.take(left + shift.take(right))
+        return left * side + right
+
+    positions = permute(np.arange(start, stop))
+    outside = np.flatnonzero(positions >= count)
+    while len(outside):
+        positions[outside] = permute(positions[outside])
+        outside = outside[positions[outside] >= count]
+    return positions

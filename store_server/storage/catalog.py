@@ -1,0 +1,92 @@
+"""The SQLite catalog. A segment exists from the moment its row here is committed."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from store_server.storage.records import Segment, Settings
+
+_TABLES = """
+CREATE TABLE IF NOT EXISTS datasets (
+    uid TEXT PRIMARY KEY,
+    settings TEXT NOT NULL,
+    deleted INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE IF NOT EXISTS segments (
+    dataset TEXT NOT NULL,
+    id INTEGER NOT NULL,
+    live INTEGER NOT NULL,
+    idempotency_key TEXT,
+    record TEXT NOT NULL,
+    PRIMARY KEY (dataset, id),
+    UNIQUE (dataset, idempotency_key)
+);
+CREATE INDEX IF NOT EXISTS live_segments ON segments (dataset, id) WHERE live;
+"""
+
+
+class Catalog:
+    """One connection behind a lock. Rows of removed segments stay, so that ids and keys are never used twice."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.Lock()
+        self._connection = sqlite3.connect(path, check_same_thread=False)
+        self._connection.executescript(f"PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; {_TABLES}")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._connection:
+            yield self._connection
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def datasets(self, *, deleted: bool = False) -> list[Settings]:
+        with self._transaction() as sql:
+            rows = sql.execute("SELECT settings FROM datasets WHERE deleted = ?", (deleted,)).fetchall()
+        return [Settings.from_json(json.loads(settings)) for (settings,) in rows]
+
+    def save_dataset(self, settings: Settings) -> None:
+        with self._transaction() as sql:
+            sql.execute(
+                "INSERT OR REPLACE INTO datasets (uid, settings) VALUES (?, ?)",
+                (settings.uid, json.dumps(settings.to_json())),
+            )
+
+    def mark_deleted(self, uid: str) -> None:
+        """The first half of deleting a dataset; start-up finishes the job after a crash."""
+        with self._transaction() as sql:
+            sql.execute("UPDATE datasets SET deleted = 1 WHERE uid = ?", (uid,))
+
+    def drop_dataset(self, uid: str) -> None:
+        with self._transaction() as sql:
+            sql.execute("DELETE FROM segments WHERE dataset = ?", (uid,))
+            sql.execute("DELETE FROM datasets WHERE uid = ?", (uid,))
+
+    def live_segments(self, uid: str) -> list[Segment]:
+        with self._transaction() as sql:
+            rows = sql.execute("SELECT record FROM segments WHERE dataset = ? AND live ORDER BY id", (uid,)).fetchall()
+        return [Segment.from_json(json.loads(record)) for (record,) in rows]
+
+    def next_segment(self, uid: str) -> int:
+        with self._transaction() as sql:
+            (last,) = sql.execute("SELECT MAX(id) FROM segments WHERE dataset = ?", (uid,)).fetchone()
+        return 0 if last is None else last + 1
+
+    def segment_with_key(self, uid: str, key: str) -> Segment | None:
+        with self._transaction() as sql:
+            query = "SELECT record FROM segments WHERE dataset = ? AND idempotency_key = ?"
+            row = sql.execute(query, (uid, key)).fetchone()
+        return row and Segment.from_json(json.loads(row[0]))
+
+    def commit(self, uid: str, added: Segment | None, removed: Iterable[int]) -> None:
+        """Add a segment and remove others, all or nothing."""
+        with self._transaction() as sql:
+            if added:
+                row = (uid, added.id, added.origin.idempotency_key, json.dumps(added.to_json()))
+                sql.execute("INSERT INTO segments VALUES (?, ?, 1, ?, ?)", row)
+            sql.executemany("UPDATE segments SET live = 0 WHERE dataset = ? AND id = ?", ((uid, id) for id in removed))

@@ -1,0 +1,176 @@
+"""What the read path keeps of one field's shards, in one table, so that a gather is a few array operations."""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from store_server.protocol.frames import Frames, decompress_rows
+from store_server.protocol.schema import Field
+from store_server.storage import shard
+from store_server.storage.segment_table import UNSET, find
+
+Rows = TypeVar("Rows", np.ndarray, Frames)
+OpenShard = Callable[[Field, int], pa.Buffer]
+
+_LONGEST_INLINE_VIEW = 12
+
+
+class ColumnCache(Generic[Rows]):
+    """A table with a slot for each of up to `capacity` segments. The least recently read gives way."""
+
+    def __init__(self, field: Field, open_shard: OpenShard, capacity: int, empty_table: np.ndarray) -> None:
+        self._field = field
+        self._open_shard = open_shard
+        self._capacity = max(capacity, 1)
+        self._lock = threading.Lock()
+        self._clock = 0
+        self._table = empty_table
+        self.clear()
+
+    @property
+    def nbytes(self) -> int:
+        return self._table.nbytes
+
+    @property
+    def maps(self) -> int:
+        return 0
+
+    def clear(self) -> None:
+        with self._lock:
+            self._table = self._table[:0].copy()
+            self._resident = np.empty(0, np.int64)
+            self._last_read = np.empty(0, np.int64)
+            self._shards = np.empty(0, object)
+            self._reindex()
+
+    def forget(self, segments: list[int]) -> None:
+        with self._lock:
+            self._free(np.isin(self._resident, segments))
+            self._reindex()
+
+    def read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> Rows:
+        """Row `i` is cell `cells[i]` of segment `segments[which[i]]`. `segments` has no repeats."""
+        if len(segments) <= self._capacity:
+            return self._read(segments, which, cells)
+        order = np.argsort(which)
+        firsts = range(0, len(segments), self._capacity)
+        groups = np.split(order, np.searchsorted(which[order], firsts[1:]))
+        parts = [
+            self._read(segments[first : first + self._capacity], which[group] - first, cells[group])
+            for first, group in zip(firsts, groups, strict=True)
+        ]
+        return self._merge(parts, np.argsort(order))
+
+    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> Rows:
+        raise NotImplementedError
+
+    def _merge(self, parts: list[Rows], order: np.ndarray) -> Rows:
+        raise NotImplementedError
+
+    def _fill(self, slot: int, content: pa.Buffer) -> None:
+        raise NotImplementedError
+
+    def _slots_for(self, segments: np.ndarray) -> np.ndarray:
+        """Load whichever are missing. The slots are good for as long as the lock is held."""
+        positions = find(self._ordered_resident, segments)
+        missing = np.flatnonzero(positions == UNSET)
+        self._clock += 1
+        self._last_read[self._order[positions[positions != UNSET]]] = self._clock
+        if not len(missing):
+            return self._order[positions]
+        self._grow(int(np.count_nonzero(self._resident != UNSET)) + len(missing))
+        slots = np.argsort(self._last_read)[: len(missing)]
+        self._free(slots)
+        try:
+            for slot, segment in zip(slots.tolist(), segments[missing].tolist(), strict=True):
+                self._fill(slot, self._open_shard(self._field, segment))
+                self._resident[slot], self._last_read[slot] = segment, self._clock
+        finally:
+            self._reindex()
+        return self._order[find(self._ordered_resident, segments)]
+
+    def _grow(self, wanted: int) -> None:
+        size = len(self._table)
+        if size >= min(wanted, self._capacity):
+            return
+        extra = min(max(wanted, size * 3 // 2), self._capacity) - size
+        table = np.empty((size + extra, *self._table.shape[1:]), self._table.dtype)
+        table[:size] = self._table
+        self._table = table
+        self._resident = np.append(self._resident, np.full(extra, UNSET))
+        self._last_read = np.append(self._last_read, np.zeros(extra, np.int64))
+        self._shards = np.append(self._shards, np.full(extra, None))
+
+    def _free(self, slots: np.ndarray) -> None:
+        self._resident[slots], self._last_read[slots], self._shards[slots] = UNSET, 0, None
+
+    def _reindex(self) -> None:
+        self._order = np.argsort(self._resident)
+        self._ordered_resident = self._resident[self._order]
+
+
+class NarrowColumn(ColumnCache[np.ndarray]):
+    """A slot holds a segment's decoded values."""
+
+    def __init__(self, field: Field, open_shard: OpenShard, capacity: int, cells: int) -> None:
+        super().__init__(field, open_shard, capacity, np.empty((0, cells, field.row_bytes), np.uint8))
+
+    def _fill(self, slot: int, content: pa.Buffer) -> None:
+        start, end = shard.chunk_bounds(memoryview(content), 1)
+        chunk = Frames(np.array([end - start], np.uint32), np.frombuffer(content, np.uint8)[start:end])
+        decompress_rows(chunk, self._table[slot])
+
+    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        with self._lock:
+            slots = self._slots_for(segments)
+            _, cell_count, row_bytes = self._table.shape
+            return self._table.reshape(-1, row_bytes).take((slots * cell_count)[which] + cells, axis=0)
+
+    def _merge(self, parts: list[np.ndarray], order: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts).take(order, axis=0)
+
+
+class WideColumn(ColumnCache[Frames]):
+    """A slot holds a mapped shard and where its frames lie. Frames are copied out, never decoded."""
+
+    def __init__(self, field: Field, open_shard: OpenShard, capacity: int, cells: int) -> None:
+        super().__init__(field, open_shard, capacity, np.empty((0, cells + 1), np.int32))
+
+    @property
+    def maps(self) -> int:
+        return len(self._table)
+
+    def _fill(self, slot: int, content: pa.Buffer) -> None:
+        self._table[slot] = shard.chunk_bounds(memoryview(content), self._table.shape[1] - 1)
+        self._shards[slot] = content
+
+    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> Frames:
+        with self._lock:
+            slots = self._slots_for(segments)
+            at = (slots * self._table.shape[1])[which] + cells
+            starts, ends = self._table.take(at), self._table.take(at + 1)
+            shards = self._shards[slots].tolist()  # these references keep the maps alive past the lock
+        return _copy_spans(shards, which, starts, ends - starts)
+
+    def _merge(self, parts: list[Frames], order: np.ndarray) -> Frames:
+        joined = Frames.concatenate(parts)
+        buffers = [None, pa.py_buffer(joined.bounds), pa.py_buffer(joined.data)]
+        taken = pa.Array.from_buffers(pa.large_binary(), len(joined), buffers).take(order)
+        return Frames(joined.sizes[order], np.frombuffer(taken.buffers()[2], np.uint8, len(joined.data)))
+
+
+def _copy_spans(shards: list[pa.Buffer], which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Frames:
+    """Copy spans of many buffers end to end in one call, by casting an Arrow array of views of them."""
+    # Arrow expects a very short value inside its view. Read such a frame long (the shard goes on) and trim it after.
+    lengths = np.maximum(sizes, _LONGEST_INLINE_VIEW + 1)
+    views = np.zeros((len(sizes), 4), np.int32)
+    views[:, 0], views[:, 2], views[:, 3] = lengths, which, starts
+    spans = pa.Array.from_buffers(pa.binary_view(), len(sizes), [None, pa.py_buffer(views), *shards])
+    data = np.frombuffer(spans.cast(pa.large_binary()).buffers()[2], np.uint8, int(lengths.sum(dtype=np.int64)))
+    if (lengths != sizes).any():
+        runs = np.stack([sizes, lengths - sizes], axis=1).reshape(-1)
+        data = data[np.tile([True, False], len(sizes)).repeat(runs)]
+    return Frames(sizes.astype(np.uint32), data)

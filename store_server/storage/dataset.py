@@ -1,0 +1,241 @@
+"""One dataset: the order of steps that makes appends and removals durable, and what readers see meanwhile."""
+
+import logging
+import sqlite3
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from store_server.protocol.errors import ConflictError, DamagedError, GoneError, InvalidInputError, NotFoundError
+from store_server.protocol.message import Column
+from store_server.protocol.schema import Field, Schema
+from store_server.storage import files, shard
+from store_server.storage.catalog import Catalog
+from store_server.storage.holds import Holds
+from store_server.storage.ingest import Upload, build_shards
+from store_server.storage.reader import CacheBudget, Reader
+from store_server.storage.records import Declaration, Origin, Segment, Settings
+from store_server.storage.segment_table import SegmentTable
+from store_server.storage.zarr_metadata import SEGMENTS_A_CHUNK
+from store_server.storage.zarr_tree import ZarrTree
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What all datasets of a data directory share."""
+
+    zarr_root: Path
+    scratch: Path
+    catalog: Catalog
+    budget: CacheBudget
+    hold_seconds: float
+
+
+def check_upload(settings: Settings, upload: Upload, origin: Origin) -> Schema:
+    """The dataset's schema with this upload in it, or the reason why it cannot go in."""
+    schema = settings.schema_for(upload.fields, upload.steps, upload.envs)
+    schema.check_fields(upload.fields)
+    schema.check_size(upload.steps, upload.envs)
+    if settings.retention.iterations and origin.iteration is None:
+        raise InvalidInputError(f"dataset {settings.name!r} is retained by iterations, so a segment needs an iteration")
+    return schema
+
+
+class Dataset:
+    """Changes take `_commit_lock`. Reads take no lock of the dataset's: they use the `table` of the moment."""
+
+    def __init__(self, settings: Settings, resources: Resources) -> None:
+        self._resources = resources
+        self._commit_lock = threading.RLock()
+        self._publish_lock = threading.Lock()  # taken before `_commit_lock`, never after
+        self._deleted = False
+        self.holds = Holds(resources.hold_seconds)
+        self.schema: Schema | None = None
+        self._reader: Reader | None = None
+        self._adopt(settings)
+
+        segments = resources.catalog.live_segments(settings.uid)
+        self.table = SegmentTable.of(segments, resources.catalog.next_segment(settings.uid))
+        self._segments = {segment.id: segment for segment in segments}
+        self._unchecked = {segment.id: set(segment.checksums) for segment in segments}
+        self.tree.remove_leftovers(self._segments, self.table.next_id)
+        self._changed = list(range(0, self.table.next_id, SEGMENTS_A_CHUNK))  # all derived chunks
+        self._removed: list[int] = []
+        self._published: tuple[Settings, SegmentTable] | None = None
+        self._retention_is_due = True
+
+    def _adopt(self, settings: Settings) -> None:
+        if self.schema is None:
+            schema = settings.schema()
+            tree = ZarrTree(self._resources.zarr_root / settings.name, self._resources.scratch, schema)
+            tree.make_directories()
+            self._reader = Reader(schema, self.open_shard, self._resources.budget) if schema else None
+            self.tree, self.schema = tree, schema
+        self.settings = settings
+
+    def declare(self, declaration: Declaration) -> None:
+        with self._commit_lock:
+            self._require_existence()
+            settings = self.settings.declared(declaration)
+            if settings != self.settings:
+                self._resources.catalog.save_dataset(settings)
+                self._adopt(settings)
+                self._commit(None)
+
+    def append(self, upload: Upload, origin: Origin, digest: str) -> tuple[Segment, bool]:
+        """Store a checked upload durably. Also says whether it is new, rather than a repeat of its key."""
+        with self._commit_lock:
+            schema = check_upload(self.settings, upload, origin)
+            if self.schema is None:
+                self.declare(Declaration(schema.fields, schema.max_steps, schema.max_envs))
+        if earlier := self._stored_before(upload, origin, digest):
+            return earlier, False
+        facts: dict[str, Any] = {"steps": upload.steps, "envs": upload.envs, "created": time.time(), "digest": digest}
+        shards = build_shards(upload, schema, vars(origin) | facts)
+        contents = [parts for parts, _ in shards.values()]
+        facts["checksums"] = {name: checksum for name, (_, checksum) in shards.items()}
+        facts["stored_bytes"] = sum(len(part) for parts in contents for part in parts)
+
+        # Writing and syncing are slow and run beside other uploads; only naming the files waits its turn.
+        with files.staged(self._resources.scratch, contents) as paths, self._commit_lock:
+            self._require_existence()
+            if earlier := self._stored_before(upload, origin, digest):  # a retry may have overtaken this request
+                return earlier, False
+            segment = Segment(self.table.next_id, origin, raw_bytes=upload.raw_bytes, **facts)
+            self.tree.place_shards(dict(zip(shards, paths, strict=True)), segment.id)
+            self._commit(segment)
+        return segment, True
+
+    def _stored_before(self, upload: Upload, origin: Origin, digest: str) -> Segment | None:
+        key = origin.idempotency_key
+        earlier = None if key is None else self._resources.catalog.segment_with_key(self.settings.uid, key)
+        if earlier and (earlier.steps, earlier.envs, earlier.digest) != (upload.steps, upload.envs, digest):
+            raise ConflictError(f"idempotency key {key!r} belongs to segment {earlier.id}, which has other data")
+        return earlier
+
+    def delete_segment(self, segment_id: int) -> None:
+        with self._commit_lock:
+            self._commit(None, self.segment(segment_id))
+        self.publish()
+
+    def release(self, holder: str) -> None:
+        self.holds.release(holder)
+        self._evict_if_due()
+
+    def _evict_if_due(self) -> None:
+        with self._commit_lock:
+            if self._retention_is_due and not self._deleted:
+                self._commit(None)
+
+    def _commit(self, added: Segment | None, deleted: Segment | None = None) -> None:
+        """Change the catalog, with whatever retention then evicts, and only after that what readers see."""
+        table = self.table.plus(added) if added else self.table
+        gone = table.ids == (deleted.id if deleted else -1)
+        expired = np.zeros(len(table), bool)
+        expired[~gone] = table.where(~gone).past(self.settings.retention)
+        if expired.any():
+            gone |= expired & ~self.holds.covers(table.ids)
+        removed = table.ids[gone].tolist()
+        if added or removed:
+            self._resources.catalog.commit(self.settings.uid, added, removed)
+        self._retention_is_due = bool((expired & ~gone).any())
+        if added:
+            self._segments[added.id] = added
+            self._unchecked[added.id] = set(added.checksums)
+            self._changed.append(added.id)
+        self.table = table.where(~gone)
+        for segment_id in removed:
+            del self._segments[segment_id], self._unchecked[segment_id]
+        self._changed += removed
+        self._removed += removed
+
+    def publish(self) -> None:
+        """Catch up on what acknowledgements do not wait for: put-off evictions, Zarr metadata, removing files."""
+        try:
+            self._publish()
+        except (OSError, sqlite3.Error) as error:  # the data are safe, and the next call tries again
+            log.warning("could not update the Zarr metadata of %s: %s", self.settings.name, error)
+
+    def _publish(self) -> None:
+        with self._publish_lock:
+            with self._commit_lock:
+                if self._deleted:
+                    return
+                self._evict_if_due()
+                state, changed, removed = (self.settings, self.table), self._changed[:], self._removed[:]
+            if state == self._published:
+                return
+            try:
+                # First, so that Zarr readers learn that a segment is absent before it reads as fill values.
+                self.tree.publish(*state, changed)
+            finally:
+                # Even if that failed: on a full disk, this is what makes room.
+                for segment_id in removed:
+                    self.tree.remove_shards(segment_id)
+                if removed and self._reader:
+                    self._reader.forget(removed)
+            with self._commit_lock:
+                del self._changed[: len(changed)], self._removed[: len(removed)]
+            self._published = state
+
+    def mark_deleted(self) -> None:
+        with self._publish_lock, self._commit_lock:
+            self._resources.catalog.mark_deleted(self.settings.uid)
+            self._deleted = True
+            self.table = SegmentTable.of([], self.table.next_id)
+            self._segments.clear()
+        if self._reader:
+            self._reader.clear()
+
+    def _require_existence(self) -> None:
+        if self._deleted:
+            raise GoneError(f"dataset {self.settings.name!r} was deleted during this request")
+
+    def segment(self, segment_id: int) -> Segment:
+        if segment := self._segments.get(segment_id):
+            return segment
+        if segment_id < self.table.next_id:
+            raise GoneError(f"segment {segment_id} of dataset {self.settings.name!r} has been evicted or deleted")
+        raise NotFoundError(f"dataset {self.settings.name!r} has no segment {segment_id}")
+
+    def segments(self, segment_ids: list[int]) -> list[Segment]:
+        """Those of the segments that are still there."""
+        return [segment for segment in map(self._segments.get, segment_ids) if segment]
+
+    def require_schema(self) -> Schema:
+        if self.schema is None:
+            raise InvalidInputError(f"dataset {self.settings.name!r} has no rows yet")
+        return self.schema
+
+    def gather(self, rows: np.ndarray, fields: list[Field]) -> list[Column]:
+        self.require_schema()
+        assert self._reader
+        return self._reader.gather(self.table, rows, fields)
+
+    def open_shard(self, field: Field, segment_id: int) -> pa.Buffer:
+        """The whole file, mapped, and checked against the catalog if this is its first read since start-up."""
+        path = self.tree.shard_path(field, segment_id)
+        try:
+            with pa.memory_map(str(path)) as file:  # the map outlives the descriptor
+                content = file.read_buffer()
+        except FileNotFoundError:
+            content = None
+        segment = self.segment(segment_id)  # after opening, so that an eviction is not taken for damage
+        unchecked = self._unchecked.get(segment_id, set())
+        if content is None or (
+            field.name in unchecked and not shard.is_intact(memoryview(content), segment.checksums[field.name])
+        ):
+            raise DamagedError(
+                f"segment {segment_id} of dataset {self.settings.name!r} is damaged: the shard of field {field.name!r} "
+                f"{'is missing' if content is None else 'fails its checksum'}. Delete the segment to read the rest",
+                field=field.name,
+            )
+        unchecked.discard(field.name)
+        return content

@@ -1,0 +1,113 @@
+"""Rows by id, from caches that share one budget across all datasets."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from store_server.protocol.errors import GoneError, InvalidInputError
+from store_server.protocol.frames import Frames
+from store_server.protocol.message import Column
+from store_server.protocol.schema import Field, Schema
+from store_server.storage.column_cache import ColumnCache, NarrowColumn, OpenShard, WideColumn
+from store_server.storage.segment_table import UNSET, SegmentTable, find
+
+
+class CacheBudget:
+    """Bounds all readers' caches together, by clearing those of the datasets that were read longest ago."""
+
+    def __init__(self, max_bytes: int, max_maps: int = 48_000) -> None:
+        self.max_bytes = max_bytes
+        self.max_maps = max_maps  # Linux allows a process about 65,000
+        self._lock = threading.Lock()
+        self._usage: dict[Reader, tuple[int, int]] = {}
+
+    def charge(self, reader: "Reader", nbytes: int, maps: int) -> None:
+        with self._lock:
+            unchanged = self._usage.pop(reader, None) == (nbytes, maps)
+            self._usage[reader] = nbytes, maps
+            cleared = []
+            while not unchanged and len(self._usage) > 1 and self._is_exceeded():
+                cleared.append(next(iter(self._usage)))
+                del self._usage[cleared[-1]]
+        for other in cleared:
+            other.clear()
+
+    def _is_exceeded(self) -> bool:
+        nbytes, maps = map(sum, zip(*self._usage.values(), strict=True))
+        return nbytes > self.max_bytes or maps > self.max_maps
+
+
+@dataclass(frozen=True)
+class _Places:
+    segments: np.ndarray  # without repeats
+    which: np.ndarray  # each row's index into `segments`
+    cells: np.ndarray  # each row's `t * max_envs + env`
+    envs: np.ndarray
+
+
+class Reader:
+    def __init__(self, schema: Schema, open_shard: OpenShard, budget: CacheBudget) -> None:
+        self._schema = schema
+        self._budget = budget
+        self._columns: dict[str, ColumnCache] = {}
+        wide = [field for field in schema.fields if field.wide]
+        narrow = [field for field in schema.fields if not field.wide and field.row_bytes]
+        # Frame offsets and narrow values may each take half of the budget.
+        for field in wide:
+            offset_bytes = 4 * schema.segment_rows * len(wide)
+            capacity = min(budget.max_bytes // 2 // offset_bytes, budget.max_maps // len(wide))
+            self._columns[field.name] = WideColumn(field, open_shard, capacity, self._cell_count(field))
+        value_bytes = sum(map(schema.segment_bytes, narrow))
+        for field in narrow:
+            capacity = budget.max_bytes // 2 // value_bytes
+            self._columns[field.name] = NarrowColumn(field, open_shard, capacity, self._cell_count(field))
+
+    def _cell_count(self, field: Field) -> int:
+        return field.row_count(self._schema.max_steps, self._schema.max_envs)
+
+    def gather(self, table: SegmentTable, rows: np.ndarray, fields: list[Field]) -> list[Column]:
+        """Wide fields come as their stored frames. A per-segment field gives the value for each row's env."""
+        places = self._locate(table, rows)
+        try:
+            return [Column(field, self._read(field, places)) for field in fields]
+        finally:
+            columns = self._columns.values()
+            self._budget.charge(self, sum(column.nbytes for column in columns), sum(column.maps for column in columns))
+
+    def _read(self, field: Field, places: _Places) -> np.ndarray | Frames:
+        if not field.row_bytes or not len(places.cells):
+            return np.empty((len(places.cells), field.row_bytes), np.uint8)
+        cells = places.envs if field.per_segment else places.cells
+        return self._columns[field.name].read(places.segments, places.which, cells)
+
+    def _locate(self, table: SegmentTable, rows: np.ndarray) -> _Places:
+        segment_of_row, cells = np.divmod(rows, self._schema.segment_rows)
+        steps, envs = np.divmod(cells, self._schema.max_envs)
+        segments, which = np.unique(segment_of_row, return_inverse=True)
+        positions = find(table.ids, segments)
+        if (positions == UNSET).any():
+            first = np.argmax(positions[which] == UNSET)
+            row, segment = rows[first], segment_of_row[first]
+            if 0 <= segment < table.next_id:
+                raise GoneError(f"row {row} was in segment {segment}, which has been evicted or deleted")
+            end = table.next_id * self._schema.segment_rows
+            raise InvalidInputError(f"there is no row {row}; expected a row id from 0 to {end - 1}")
+        padding = (steps >= table.steps[positions][which]) | (envs >= table.envs[positions][which])
+        if padding.any():
+            first = np.argmax(padding)
+            position = positions[which[first]]
+            raise InvalidInputError(
+                f"row {rows[first]} is padding: it would be step {steps[first]} of env {envs[first]} in segment "
+                f"{table.ids[position]}, which has {table.steps[position]} steps of {table.envs[position]} envs"
+            )
+        return _Places(segments, which, cells, envs)
+
+    def forget(self, segments: list[int]) -> None:
+        """Unmap removed shards, without which their disk space would stay in use."""
+        for column in self._columns.values():
+            column.forget(segments)
+
+    def clear(self) -> None:
+        for column in self._columns.values():
+            column.clear()

@@ -1,0 +1,103 @@
+"""What is known of a dataset and of a segment, as the catalog and the Zarr tree both keep it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from store_server.protocol.errors import ConflictError, InvalidInputError
+from store_server.protocol.retention import Retention
+from store_server.protocol.schema import Field, Schema
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the writer says of a segment."""
+
+    writer: str | None = None
+    incarnation: int = 0
+    first_step: int | None = None
+    iteration: int | None = None
+    policy_version: int | None = None
+    idempotency_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    id: int
+    origin: Origin
+    steps: int
+    envs: int
+    created: float
+    digest: str  # of the decoded values, so it does not depend on who compressed them
+    raw_bytes: int
+    stored_bytes: int
+    checksums: dict[str, str]  # of each field's shard file
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"origin": vars(self.origin)}
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> "Segment":
+        parsed: dict[str, Any] = {"origin": Origin(**body["origin"])}
+        return cls(**body | parsed)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a caller asks a dataset to be. None leaves a setting as it is."""
+
+    fields: tuple[Field, ...] | None = None
+    max_steps: int | None = None
+    max_envs: int | None = None
+    attrs: dict[str, Any] | None = None
+    retention: Retention | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A dataset apart from its segments. `uid` tells it from an earlier one of the same name."""
+
+    name: str
+    uid: str
+    created: float
+    fields: tuple[Field, ...] | None = None
+    max_steps: int | None = None
+    max_envs: int | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+    retention: Retention = field(default_factory=Retention)
+
+    def schema(self) -> Schema | None:
+        if self.fields is None or self.max_steps is None or self.max_envs is None:
+            return None
+        return Schema(self.fields, self.max_steps, self.max_envs)
+
+    def schema_for(self, fields: tuple[Field, ...], steps: int, envs: int) -> Schema:
+        """The schema, with whatever is still undeclared taken from a segment."""
+        return Schema(self.fields or fields, self.max_steps or steps, self.max_envs or envs)
+
+    def declared(self, declaration: Declaration) -> "Settings":
+        """These settings after a declaration. Attributes and retention may change; the schema may not."""
+        changes = {name: value for name, value in vars(declaration).items() if value is not None}
+        for name in ("max_steps", "max_envs"):
+            current = getattr(self, name)
+            if current is not None and changes.get(name, current) != current:
+                raise ConflictError(f"dataset {self.name!r} has {name} {current}, not {changes[name]}")
+        if self.fields is not None and "fields" in changes:
+            try:
+                Schema(self.fields, 1, 1).check_fields(changes.pop("fields"))
+            except InvalidInputError as error:
+                raise ConflictError(f"dataset {self.name!r} has another schema: {error}", field=error.field) from None
+        settings = Settings(**vars(self) | changes)
+        # Sizes declared now must leave room for fields declared later, and the other way round.
+        fields = (Field.create("any", "bool", ()),) if settings.fields is None else settings.fields
+        Schema(fields, settings.max_steps or 1, settings.max_envs or 1)
+        return settings
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self.fields and [field.to_json() for field in self.fields]
+        return vars(self) | {"fields": fields, "retention": asdict(self.retention)}
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> "Settings":
+        fields = body["fields"] and tuple(map(Field.from_json, body["fields"]))
+        parsed: dict[str, Any] = {"fields": fields, "retention": Retention(**body["retention"])}
+        return cls(**body | parsed)

@@ -1,0 +1,111 @@
+"""A dataset's directory: where its shards go, and the metadata that is derived from the catalog."""
+
+import json
+import os
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from store_server.protocol.errors import DamagedError
+from store_server.protocol.frames import as_bytes, compress_rows
+from store_server.protocol.schema import Field, Schema
+from store_server.storage import files, zarr_metadata
+from store_server.storage.records import Settings
+from store_server.storage.segment_table import SegmentTable
+from store_server.storage.zarr_metadata import DOCUMENT, FORMAT_VERSION, SEGMENT_ARRAYS, SEGMENTS_A_CHUNK
+
+
+class ZarrTree:
+    def __init__(self, path: Path, scratch: Path, schema: Schema | None) -> None:
+        self.path = path
+        self._scratch = scratch
+        self._schema = schema
+        self._fields = schema.fields if schema else ()
+        self._sharded = [field for field in self._fields if field.row_bytes]
+        self.array_names = zarr_metadata.array_names(self._fields)
+
+    def make_directories(self) -> None:
+        self.path.mkdir(exist_ok=True)
+        for name in (*self.array_names.values(), *SEGMENT_ARRAYS):
+            (self.path / name).mkdir(exist_ok=True)
+        files.sync(self.path)
+        files.sync(self.path.parent)
+
+    def shard_path(self, field: Field, segment: int) -> Path:
+        return self.path.joinpath(self.array_names[field.name], zarr_metadata.chunk_key(field, segment))
+
+    def shard_at(self, array: str, key: str) -> tuple[Field, int] | None:
+        """The field and segment whose shard would have this array and chunk key."""
+        for field in self._sharded:
+            if self.array_names[field.name] == array and (segment := _segment_of(field, key)) is not None:
+                return field, segment
+        return None
+
+    def place_shards(self, staged: dict[str, Path], segment: int) -> None:
+        """Move synced files, by field name, to their final names for good."""
+        targets = [staged[field.name].replace(self.shard_path(field, segment)) for field in self._sharded]
+        for target in targets:
+            files.sync(target.parent)
+
+    def remove_shards(self, segment: int) -> None:
+        for field in self._sharded:
+            self.shard_path(field, segment).unlink(missing_ok=True)
+
+    def remove_leftovers(self, live: Container[int], next_id: int) -> None:
+        """Remove the shards of evicted segments, and of the one commit that a crash can have cut short."""
+        found = {
+            _segment_of(field, key)
+            for field in self._sharded
+            for key in os.listdir(self.path / self.array_names[field.name])  # noqa: PTH208 (a Path each is slow)
+        }
+        leftovers = [segment for segment in found if segment is not None and segment not in live]
+        if leftovers and max(leftovers) > next_id:
+            raise DamagedError(
+                f"{self.path} has segment {max(leftovers)}, which the catalog has never seen: the catalog is older "
+                "than the data. Put the current catalog back"
+            )
+        for segment in leftovers:
+            self.remove_shards(segment)
+
+    def publish(self, settings: Settings, table: SegmentTable, changed: Iterable[int]) -> None:
+        """Show `table` to Zarr readers, given the ids of segments that came or went since the last time."""
+        for chunk in {segment // SEGMENTS_A_CHUNK for segment in changed}:
+            self._write_segment_chunk(table, chunk)
+        arrays = {name: zarr_metadata.segment_array(name, table.next_id) for name in SEGMENT_ARRAYS}
+        if self._schema:
+            for field in self._fields:
+                name = self.array_names[field.name]
+                arrays[name] = zarr_metadata.field_array(field, name, self._schema, table.next_id)
+        for name, document in arrays.items():
+            files.replace(self.path / name / DOCUMENT, _dump(document), self._scratch)
+
+        described = settings.to_json()
+        attributes = {
+            "attrs": described.pop("attrs"),  # nested, because xarray gives names like `units` a meaning
+            "first_live_segment": table.first_live_id,
+            "spillway": described | {"format": FORMAT_VERSION, "arrays": self.array_names},
+        }
+        # Last and in one step: readers that use consolidated metadata then see all arrays at one length.
+        files.replace(self.path / DOCUMENT, _dump(zarr_metadata.group(attributes, arrays)), self._scratch, durable=True)
+
+    def _write_segment_chunk(self, table: SegmentTable, chunk: int) -> None:
+        inside = table.where(table.ids // SEGMENTS_A_CHUNK == chunk)
+        columns = True, inside.steps, inside.envs, inside.iterations, inside.first_steps
+        for (name, (dtype, fill)), column in zip(SEGMENT_ARRAYS.items(), columns, strict=True):
+            values = np.full(SEGMENTS_A_CHUNK, fill, dtype)
+            values[inside.ids % SEGMENTS_A_CHUNK] = column
+            content = compress_rows(as_bytes(values, 1)).data.tobytes()
+            files.replace(self.path / name / f"c.{chunk}", content, self._scratch)
+
+
+def _segment_of(field: Field, key: str) -> int | None:
+    number = key.removeprefix("c.").partition(".")[0]
+    if number.isdecimal() and len(number) < 19 and zarr_metadata.chunk_key(field, int(number)) == key:
+        return int(number)
+    return None
+
+
+def _dump(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, allow_nan=False).encode()
