@@ -1,0 +1,157 @@
+"""The JSON and query parameters of the REST interface."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StrictInt
+
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[int, Field(ge=1, lt=2**63)]
+Label = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def _split_commas(values: Any) -> Any:
+    return [part for value in values for part in str(value).split(",")] if isinstance(values, list) else values
+
+
+def _require_finite(attrs: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    json.dumps(attrs, allow_nan=False)  # Zarr readers refuse NaN
+    return attrs
+
+
+class Strict(BaseModel):
+    """A misspelt key is an error, not a default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class FieldModel(Strict):
+    name: str
+    dtype: str
+    shape: list[StrictInt] = Field(description="Of one row.")
+    path: list[StrictInt | str] | None = Field(None, description="Where the leaf sits in its pytree.")
+    wide: bool | None = Field(None, description="Whether each row is a zstd frame of its own.")
+    per_segment: bool = False
+    key_impl: str | None = Field(None, description="The generator, if the rows are JAX PRNG keys.")
+
+
+class RetentionModel(Strict):
+    segments: Positive | None = None
+    iterations: Positive | None = None
+    bytes: Positive | None = None
+
+
+class DatasetDeclaration(Strict):
+    """Whatever is left out stays as it is."""
+
+    fields: list[FieldModel] | None = None
+    max_steps: Positive | None = None
+    max_envs: Positive | None = None
+    attrs: Annotated[dict[str, JsonValue], AfterValidator(_require_finite)] | None = None
+    retention: RetentionModel | None = None
+
+
+class DatasetInfo(BaseModel):
+    name: str
+    created: float
+    fields: list[FieldModel]
+    max_steps: int | None
+    max_envs: int | None
+    attrs: dict[str, JsonValue]
+    retention: RetentionModel
+    segments: int
+    rows: int
+    raw_bytes: int
+    stored_bytes: int
+    compression_ratio: float | None
+    first_live_segment: int
+    next_segment: int
+    last_iteration: int | None
+    zarr_path: str = Field(description="On the store's machine.")
+    zarr_arrays: dict[str, str] = Field(description="Each field's array in the Zarr group.")
+
+
+class DatasetList(BaseModel):
+    datasets: list[DatasetInfo]
+
+
+class SegmentInfo(BaseModel):
+    id: int
+    steps: int
+    envs: int
+    first_row: int
+    row_stride: int = Field(description="Step t of env n has the row id first_row + t * row_stride + n.")
+    writer: str | None
+    incarnation: int
+    first_step: int | None
+    iteration: int | None
+    policy_version: int | None
+    idempotency_key: str | None
+    created: float
+    raw_bytes: int
+    stored_bytes: int
+    digest: str
+    checksums: dict[str, str]
+
+
+class SegmentPage(BaseModel):
+    segments: list[SegmentInfo]
+    next_start: int | None = Field(description="Pass as `start` for the next page; null on the last.")
+
+
+class AppendQuery(Strict):
+    writer: Label | None = None
+    incarnation: Natural = 0
+    first_step: Natural | None = Field(None, description="The writer's step count at the segment's start.")
+    iteration: Natural | None = None
+    policy_version: Natural | None = None
+    per_segment: list[str] = Field([], description="Arrays of the .npz that are [envs, ...].")
+
+
+class FilterQuery(Strict):
+    iteration: Natural | None = None
+    writer: Label | None = None
+
+
+class PageQuery(FilterQuery):
+    start: Natural = Field(0, description="The lowest segment id to list.")
+    limit: int = Field(1000, ge=1, le=10_000)
+
+
+class ScopeQuery(FilterQuery):
+    segments: Annotated[list[Natural], BeforeValidator(_split_commas)] = []
+    env_start: Natural | None = None
+    env_stop: Natural | None = None
+
+
+class FieldsQuery(Strict):
+    fields: list[str] = Field([], description="Fields or subtrees. The default is all but the per-segment fields.")
+
+
+class MinibatchQuery(ScopeQuery, FieldsQuery):
+    size: Positive
+    seed: int = Field(0, ge=0, lt=2**64)
+    epoch: Natural = 0
+    index: Natural = 0
+    count: Positive = Field(1, description="How many consecutive minibatches to send, end to end.")
+    snapshot: str | None = Field(None, description="From an earlier reply, to read the same rows as it did.")
+
+
+class SnapshotInfo(BaseModel):
+    snapshot: str
+    segments: int
+    rows: int
+
+
+class GatherBody(Strict):
+    rows: list[Annotated[StrictInt, Field(ge=0, lt=2**63)]]
+
+
+class ErrorDetail(BaseModel):
+    code: str
+    message: str
+    field: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail

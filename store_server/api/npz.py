@@ -1,0 +1,74 @@
+"""Plain .npz bodies, for users who have only curl and NumPy."""
+
+import io
+import zipfile
+
+import numpy as np
+
+from store_server.api.context import require_within
+from store_server.protocol.errors import InvalidInputError
+from store_server.protocol.frames import Frames, as_bytes, decompress_rows
+from store_server.protocol.message import Column
+from store_server.protocol.schema import Field, row_shape, segment_size
+from store_server.storage.ingest import Upload
+
+
+def read_upload(body: np.ndarray, per_segment: list[str], known: tuple[Field, ...], max_bytes: int) -> Upload:
+    arrays = _read_arrays(body, max_bytes)
+    for name in set(per_segment) - {name for name, _ in arrays}:
+        raise InvalidInputError(f"per_segment names {name!r}, which is not in the .npz", field=name)
+    known_by_name = {field.name: field for field in known}
+    described = [
+        (_describe(name, array, name in per_segment, known_by_name.get(name)), array) for name, array in arrays
+    ]
+    steps, envs = segment_size([(field, array.shape) for field, array in described])
+    columns = [Column(field, as_bytes(array, field.row_count(steps, envs))) for field, array in described]
+    return Upload(steps, envs, columns)
+
+
+def _read_arrays(body: np.ndarray, max_bytes: int) -> list[tuple[str, np.ndarray]]:
+    # On a damaged archive, zipfile and NumPy raise a dozen unrelated exceptions.
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(body.data))
+    except Exception as error:
+        raise InvalidInputError(
+            f"the body is not an .npz ({error}); write it with numpy.savez, and send it with curl's --data-binary"
+        ) from None
+    require_within(sum(entry.file_size for entry in archive.infolist()), max_bytes, "the unpacked .npz")
+    arrays = []
+    for entry in archive.infolist():
+        name = entry.filename.removesuffix(".npy")
+        try:
+            arrays.append((name, np.lib.format.read_array(archive.open(entry), allow_pickle=False)))
+        except Exception as error:
+            raise InvalidInputError(f"field {name!r} is not a numeric .npy array: {error}", field=name) from None
+    return arrays
+
+
+def _describe(name: str, array: np.ndarray, per_segment: bool, known: Field | None) -> Field:
+    """An .npz cannot say that an array is bfloat16, PRNG keys or per-segment, so the dataset's field does."""
+    dtype, key_impl = array.dtype.name, None
+    if known:
+        per_segment = per_segment or known.per_segment
+        is_bits = known.dtype != known.stored_dtype.name and array.dtype == f"V{known.stored_dtype.itemsize}"
+        if is_bits or dtype == known.stored_dtype.name:
+            dtype, key_impl = known.dtype, known.key_impl
+    elif array.dtype.kind == "V" and array.dtype.names is None:
+        raise InvalidInputError(
+            f"field {name!r} has dtype {dtype}, as numpy.savez writes bfloat16; declare its dtype with PUT first",
+            field=name,
+        )
+    return Field.create(name, dtype, row_shape(name, array.shape, per_segment), None, None, per_segment, key_impl)
+
+
+def write(columns: list[Column]) -> memoryview:
+    # Not numpy.savez, which would take a field called `file` for its own argument.
+    body = io.BytesIO()
+    with zipfile.ZipFile(body, "w") as archive:
+        for column in columns:
+            field, rows = column.field, column.rows
+            if isinstance(rows, Frames):
+                rows = decompress_rows(rows, np.empty((len(rows), field.row_bytes), np.uint8))
+            with archive.open(f"{field.name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, field.values(rows))
+    return body.getbuffer()

@@ -1,0 +1,91 @@
+"""Running the store as a process."""
+
+import ipaddress
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tyro
+import uvicorn
+
+from store_server.api.app import create_app
+from store_server.api.limits import Limits
+from store_server.protocol.errors import InvalidInputError, UnavailableError, require_int
+from store_server.storage.data_directory import DataDirectory
+from store_server.storage.reader import CacheBudget
+
+_SHUTDOWN_SECONDS = 3
+_KEEP_ALIVE_SECONDS = 600  # longer than a compilation, so that a trainer's connections are still there after one
+
+
+@dataclass(frozen=True)
+class Serve:
+    """Serve a data directory over HTTP. If SPILLWAY_TOKEN is set, requests need it as their bearer token."""
+
+    data: Path = Path("spillway-data")
+    """The data directory, best on a local SSD. It is created if need be."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = 8750
+    """The port to listen on; 0 picks a free one."""
+    allow_no_token: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Listen beyond loopback even though no token is set."""
+    limits: tyro.conf.OmitArgPrefixes[Limits] = field(default_factory=Limits)
+
+
+def serve(options: Serve, *, parent: int | None = None, temporary: bool = False) -> None:
+    """Run until a signal comes or, if given, the `parent` process ends. A temporary directory is then removed."""
+    logging.basicConfig(format="spillway-store: %(message)s")
+    token = os.environ.get("SPILLWAY_TOKEN", "").strip() or None
+    listener = _listen(options, token)
+    directory = DataDirectory(options.data, CacheBudget(options.limits.cache_bytes), options.limits.hold_seconds)
+    config = uvicorn.Config(
+        create_app(directory, options.limits, token),
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    # After shutting down, uvicorn raises the signal again. Ending by exception lets the clean-up below run.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    if parent is not None:
+        threading.Thread(target=_stop_with, args=(parent, server), daemon=True).start()
+    try:
+        host, port = listener.getsockname()[:2]
+        print(f"Serving {directory.path} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+        server.run([listener])
+    finally:
+        if temporary:
+            shutil.rmtree(directory.path, ignore_errors=True)
+
+
+def _listen(options: Serve, token: str | None) -> socket.socket:
+    port = require_int("--port", options.port, 0, 65535)
+    try:
+        family, *_, address = socket.getaddrinfo(options.host, port, type=socket.SOCK_STREAM)[0]
+        if not (token or options.allow_no_token or ipaddress.ip_address(address[0]).is_loopback):
+            raise InvalidInputError(
+                f"anyone who can reach {options.host} could read and delete the data; "
+                "set SPILLWAY_TOKEN, or pass --allow-no-token"
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise UnavailableError(f"cannot listen on {options.host}:{port}: {error.strerror}") from None
+
+
+def _stop_with(parent: int, server: uvicorn.Server) -> None:
+    # Polling, because it also notices SIGKILL, and no forked sibling can keep it waiting as with a pipe.
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    server.should_exit = True
