@@ -1,0 +1,73 @@
+"""zstd on the host's cores."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from store_server.protocol.frames import Frames, as_bytes, compress_rows, decompress_rows
+from store_server.protocol.schema import Field
+from trainer.client.codecs.interface import PendingRows
+from trainer.client.leaves import is_jax_array, typed
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_BYTES_A_THREAD = 2**22  # less than this is not worth a hand-over
+_XLA_ALIGNMENT = 64
+
+_decoders = ThreadPoolExecutor(_CORES, thread_name_prefix="spillway-zstd")
+
+
+def _threads_for(nbytes: int) -> int:
+    return max(1, min(_CORES, nbytes // _BYTES_A_THREAD))
+
+
+def empty_rows(count: int, row_bytes: int) -> np.ndarray:
+    """Aligned so that JAX on the CPU takes the memory as it is, without a copy."""
+    memory = np.empty(count * row_bytes + _XLA_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _XLA_ALIGNMENT
+    return memory[start : start + count * row_bytes].reshape(count, row_bytes)
+
+
+class CpuCodec:
+    name = "cpu"
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def encode(self, field: Field, array: Any, count: int) -> PendingRows:
+        if is_jax_array(array):
+            from trainer.client.devices import pin
+
+            captured: Any = pin(array)
+        else:
+            captured = np.array(array, order="C")
+
+        def finish() -> np.ndarray | Frames:
+            rows = as_bytes(np.asarray(captured), count)
+            return compress_rows(rows, _threads_for(rows.nbytes)) if field.wide else rows
+
+        return finish
+
+    def decode(self, field: Field, rows: np.ndarray | Frames) -> Any:
+        # A narrow field is copied, so that keeping it does not keep the whole reply.
+        values = typed(field, _decompress(rows, field.row_bytes) if isinstance(rows, Frames) else rows.copy())
+        if self._device is None:
+            return values
+        from trainer.client.devices import require_lossless_integers, to_device
+
+        require_lossless_integers(field.name, values)
+        return to_device(values, self._device)
+
+
+def _decompress(frames: Frames, row_bytes: int) -> np.ndarray:
+    out = empty_rows(len(frames), row_bytes)
+    share = max(1, -(-len(frames) // _threads_for(out.nbytes)))
+    others = [
+        _decoders.submit(decompress_rows, frames[start : start + share], out[start : start + share])
+        for start in range(share, len(frames), share)
+    ]
+    decompress_rows(frames[:share], out[:share])
+    for other in others:
+        other.result()
+    return out

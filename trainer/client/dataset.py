@@ -1,0 +1,207 @@
+"""A handle on one dataset of a store."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from store_server.protocol import message
+from store_server.protocol.errors import (
+    GoneError,
+    InvalidInputError,
+    NotFoundError,
+    SpillwayError,
+    require_int,
+)
+from store_server.protocol.message import Buffer, Column
+from store_server.protocol.schema import Field, Schema, check_dataset_name, select_fields
+from trainer.client.batches import Batch, assemble
+from trainer.client.codecs import codec_for
+from trainer.client.codecs.interface import Codec
+from trainer.client.prefetch import minibatches_a_request, read_ahead
+from trainer.client.pytree import flatten
+from trainer.client.writer import DEFAULT_PENDING_BYTES, Writer
+
+if TYPE_CHECKING:
+    from trainer.client.store import Store
+
+
+class Dataset:
+    """Get one from `Store.dataset`. The dataset itself is created by its first segment or its first setting."""
+
+    def __init__(self, store: "Store", name: str, example: Any) -> None:
+        self.name = check_dataset_name(name)
+        self._store = store
+        self._transport = store._transport
+        self._path = f"/v1/datasets/{name}"
+        self._example = None if example is None else flatten(example)[1]
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._transport.url + self._path!r})"
+
+    def writer(
+        self, name: str | None = None, *, first_step: int = 0, max_pending_bytes: int = DEFAULT_PENDING_BYTES
+    ) -> Writer:
+        """Start a stream of segments. Leaving its `with` block waits until all are stored.
+
+        Args:
+            name: Recorded with each segment. The default is random.
+            first_step: Where this writer's count of steps starts, if it carries on an earlier one's.
+            max_pending_bytes: `add` blocks while this much is waiting to be compressed or sent.
+        """
+        return Writer(self, name, first_step, max_pending_bytes)
+
+    def gather(self, rows: Any, *, fields: str | Sequence[str] | None = None, device: Any = None) -> Batch:
+        """Read the rows with these ids, in this order. `fields` and `device` are as for `minibatches`."""
+        rows = np.asarray(rows)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise InvalidInputError(f"rows must be a flat list of integers, not {rows.dtype} of shape {rows.shape}")
+        codec = _codec(device)
+        return self._assemble(self._gather(rows, [field.name for field in self._select(fields)]), codec)
+
+    def minibatches(
+        self,
+        size: int,
+        *,
+        epochs: int = 1,
+        seed: int = 0,
+        iteration: int | None = None,
+        writer: str | None = None,
+        segments: Sequence[int] | None = None,
+        envs: range | None = None,
+        fields: str | Sequence[str] | None = None,
+        device: Any = None,
+    ) -> Iterator[Batch]:
+        """Shuffled epochs over the rows that are stored now. Each has every row once, so its last batch may be short.
+
+        Args:
+            size: Rows in a minibatch.
+            epochs: Passes over the rows, each in another order.
+            seed: The same seed and rows give the same order.
+            iteration: Only segments of this iteration.
+            writer: Only segments of this writer.
+            segments: Only the segments with these ids.
+            envs: Only this range of envs.
+            fields: Only these fields or subtrees. The default is all but the per-segment fields.
+            device: A JAX device, or a platform such as "gpu", to decode to. The default gives NumPy arrays.
+        """
+        size, epochs = require_int("size", size, 1), require_int("epochs", epochs, 1)
+        query = {"size": size, "seed": require_int("seed", seed, 0, 2**64 - 1)}
+        scope = _scope(iteration, writer, segments, envs)
+        codec, chosen = _codec(device), self._select(fields)
+        snapshot = self._transport.json("POST", f"{self._path}/snapshots", scope)
+        together = minibatches_a_request(size * (8 + sum(field.row_bytes for field in chosen)))
+        options = {"count": together, "snapshot": snapshot["snapshot"], "fields": [field.name for field in chosen]}
+        requests = (
+            query | options | {"epoch": epoch, "index": index}
+            for epoch in range(epochs)
+            for index in range(0, -(-snapshot["rows"] // size), together)
+        )
+
+        def decode(reply: list[Column]) -> list[Batch]:
+            parts = [slice(start, start + size) for start in range(0, len(reply[-1].rows), size)]
+            return [self._assemble([Column(one.field, one.rows[part]) for one in reply], codec) for part in parts]
+
+        def read() -> Iterator[Batch]:
+            fetch = partial(self._transport.columns, "GET", f"{self._path}/minibatch")
+            try:
+                with closing(read_ahead(requests, fetch, decode)) as replies:
+                    for batches in replies:
+                        yield from batches
+            finally:
+                with suppress(SpillwayError):  # the hold lapses by itself anyway
+                    self._transport.json("DELETE", f"{self._path}/snapshots/{snapshot['snapshot']}", timeout=1)
+
+        return read()
+
+    def info(self) -> dict[str, Any]:
+        """The dataset's metadata, as the REST interface gives it: `fields`, `rows`, `stored_bytes` and more."""
+        return self._transport.json("GET", self._path)
+
+    def segments(self, *, iteration: int | None = None, writer: str | None = None) -> list[dict[str, Any]]:
+        """The records of the stored segments, in order of arrival."""
+        found: list[dict[str, Any]] = []
+        start = 0
+        while start is not None:
+            page = self._transport.json("GET", f"{self._path}/segments", _scope(iteration, writer) | {"start": start})
+            found += page["segments"]
+            start = page["next_start"]
+        return found
+
+    def delete_segment(self, segment: int) -> None:
+        """Remove a segment, if it is not gone already."""
+        with suppress(GoneError):
+            self._transport.json("DELETE", f"{self._path}/segments/{require_int('segment', segment)}")
+
+    def delete(self) -> None:
+        """Remove the dataset and all its data, if it exists. This store's writers to it are closed first."""
+        for writer in [writer for writer in list(self._store._writers) if writer._dataset.name == self.name]:
+            with suppress(SpillwayError):  # what they failed to store was about to go anyway
+                writer.close()
+        with suppress(NotFoundError):
+            self._transport.json("DELETE", self._path)
+
+    def _info_if_exists(self) -> dict[str, Any]:
+        try:
+            return self.info()
+        except NotFoundError:
+            return {}
+
+    def _schema_for(self, fields: tuple[Field, ...], steps: int, envs: int) -> Schema:
+        """The schema, with whatever is still undeclared taken from a segment, as the store will."""
+        info = self._info_if_exists()
+        known = tuple(map(Field.from_json, info.get("fields", ())))
+        return Schema(known or fields, info.get("max_steps") or steps, info.get("max_envs") or envs)
+
+    def _select(self, names: str | Sequence[str] | None) -> list[Field]:
+        fields = [Field.from_json(field) for field in self.info()["fields"]]
+        if not fields:
+            raise InvalidInputError(f"dataset {self.name!r} has no rows yet")
+        if names is not None and not names:
+            raise InvalidInputError("fields is empty; expected at least one name, or None for all")
+        chosen = select_fields(fields, [names] if isinstance(names, str) else names or [])
+        if self._example:
+            for name in sorted(self._example.names - {field.name for field in fields}):
+                stored = ", ".join(repr(field.name) for field in fields)
+                raise InvalidInputError(f"the example has field {name!r}; expected only {stored}", field=name)
+            for name in sorted({field.name for field in chosen if not field.per_segment} - self._example.names):
+                raise InvalidInputError(f"the example lacks field {name!r}; add it, or pass fields=", field=name)
+        return chosen
+
+    def _assemble(self, reply: list[Column], codec: Codec) -> Batch:
+        written, per_segment = self._store._written_structures.get(self.name, (None, None))
+        return assemble(reply, codec, self._example or written, per_segment)
+
+    def _upload(self, origin: dict[str, Any], key: str, parts: Sequence[Buffer]) -> dict[str, Any]:
+        return self._transport.upload(f"{self._path}/segments", origin, parts, key)
+
+    def _gather(self, rows: np.ndarray, fields: list[str]) -> list[Column]:
+        body = message.encode([Column.of_row_ids(rows)])
+        return self._transport.columns("POST", f"{self._path}/gather", {"fields": fields}, body)
+
+
+def _codec(device: Any) -> Codec:
+    if device is None:
+        return codec_for(None)
+    from trainer.client.devices import resolve
+
+    return codec_for(resolve(device))
+
+
+def _scope(
+    iteration: int | None, writer: str | None, segments: Sequence[int] | None = None, envs: range | None = None
+) -> dict[str, Any]:
+    scope: dict[str, Any] = {"writer": writer}
+    if iteration is not None:
+        scope["iteration"] = require_int("iteration", iteration)
+    if segments is not None:
+        if not len(segments):
+            raise InvalidInputError("segments is empty; expected at least one id, or None for all")
+        scope["segments"] = ",".join(str(require_int("a segment id", segment)) for segment in segments)
+    if envs is not None:
+        if not isinstance(envs, range) or envs.step != 1:
+            raise InvalidInputError(f"envs must be a range with step 1, not {envs!r}")
+        scope |= {"env_start": envs.start, "env_stop": envs.stop}
+    return scope
