@@ -1,0 +1,144 @@
+"""Scanning a few steps at a time, and moving each segment away while the next is computed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from store_server.protocol.errors import InvalidInputError, require_int
+from store_server.protocol.schema import field_name, select_names
+from trainer.client import devices, pytree
+from trainer.client.dataset import Dataset
+from trainer.offload.rollout import Layout, Rollout, as_argument
+from trainer.offload.sizing import default_segment_steps, tree_bytes
+from trainer.offload.storages import HostStorage, Storage, StoreStorage
+
+Carry = TypeVar("Carry")
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    length: int | None = None,
+    *,
+    storage: Dataset | Literal["host", "device"],
+    keep: str | Sequence[str] = (),
+    segment_steps: int | None = None,
+    iteration: int | None = None,
+    population: int | None = None,
+) -> tuple[Carry, Rollout]:
+    """Like `jax.lax.scan`, but the stacked outputs go to `storage`, and a `Rollout` stands for them.
+
+    Call it from Python, not under `jit` or `vmap`, unless `storage` is "device".
+
+    Args:
+        f: `(carry, x) -> (carry, y)`, where every leaf of `y` is `[num_envs, ...]`. It is compiled once for each
+            function object, so define it outside the training loop and put what changes in the carry, or bind it
+            with `jax.tree_util.Partial`.
+        init: The first carry.
+        xs: Scanned along its leading axis.
+        length: The number of steps, if there is no `xs`.
+        storage: A dataset, "host" for pinned host memory, or "device" to keep everything where it is.
+        keep: Fields or subtrees of `y` that also stay on the device, as `rollout.kept`.
+        segment_steps: How many steps are on the device at a time. The default is at most 256 MiB of them.
+        iteration: Recorded with the segments. The default counts on from the dataset's last.
+        population: Run this many agents under `vmap`. `init` and `xs` then have a leading axis of agents.
+    """
+    if not isinstance(storage, Dataset) and storage not in ("host", "device"):
+        raise InvalidInputError(f"storage must be a dataset, 'host' or 'device', not {storage!r}")
+    step = as_argument(f)
+    if storage != "device" and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((step, init, xs))):
+        raise InvalidInputError("offload.scan leaves the device, so call it from Python, not under jit, vmap or scan")
+    population = None if population is None else require_int("population", population, 1)
+    length = _length(xs, length, time_axis=int(population is not None))
+
+    _, one_step = _scan_steps.eval_shape(step, init, xs, 0, 1, population)
+    shapes, structure = _named(one_step)
+    layout = Layout(length, _width(shapes) // (population or 1), population)
+    kept_names = select_names(list(shapes), [keep] if isinstance(keep, str) else keep)
+    away = {name: shape for name, shape in shapes.items() if name not in kept_names}
+    if segment_steps is None:
+        segment_steps = default_segment_steps(length, tree_bytes(one_step))
+    segment_steps = require_int("segment_steps", segment_steps, 1)
+
+    if storage == "device":
+        carry, whole = _scan_steps(step, init, xs, 0, length, population)
+        return carry, Rollout(layout, structure, _join([_named(whole)[0]], population), kept_names)
+
+    sink: Storage = StoreStorage(storage, iteration) if isinstance(storage, Dataset) else HostStorage(set(away))
+    carry, kept = init, []
+    for start in range(0, length, segment_steps):
+        carry, segment = _scan_steps(step, carry, xs, start, min(segment_steps, length - start), population)
+        sink.add(segment)
+        kept.append({name: leaf for name, leaf in _named(segment)[0].items() if name in kept_names})
+        device = devices.only_device(jax.tree.leaves(segment)[0])
+        del segment  # or it would still be on the device beside the next
+    return carry, Rollout(layout, structure, _join(kept, population), kept_names, sink, away, device)
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _scan_steps(f: Any, carry: Any, xs: Any, start: int, steps: int, population: int | None) -> tuple[Any, Any]:
+    """The outputs are `[steps, envs, ...]`, with the agents of a population side by side along the env axis."""
+
+    def one_agent(carry: Any, xs: Any) -> tuple[Any, Any]:
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, steps), xs)
+        carry, ys = jax.lax.scan(f, carry, part, steps)
+        _width(_named(ys)[0])
+        return carry, ys
+
+    if population is None:
+        return one_agent(carry, xs)
+    carry, ys = jax.vmap(one_agent, out_axes=(0, 1), axis_size=population)(carry, xs)
+    return carry, jax.tree.map(lambda y: jax.lax.collapse(y, 1, 3), ys)
+
+
+@partial(jax.jit, static_argnums=1)
+def _join(segments: list[dict[str, jax.Array]], population: int | None) -> dict[str, jax.Array]:
+    """Segments as the arrays that `lax.scan` would have given, under `vmap` if there is a population."""
+
+    def join(*parts: jax.Array) -> jax.Array:
+        whole = jnp.concatenate(parts)
+        if population is None:
+            return whole
+        steps, envs, *row = whole.shape
+        return whole.reshape(steps, population, envs // population, *row).swapaxes(0, 1)
+
+    return jax.tree.map(join, *segments)
+
+
+def _named(tree: Any) -> tuple[dict[str, Any], pytree.Structure]:
+    leaves, structure = pytree.flatten(tree)
+    named = {}
+    for path, leaf in leaves:
+        if (name := field_name(path, False)) in named:
+            raise InvalidInputError(f"two fields are named {name!r}; rename one", field=name)
+        named[name] = leaf
+    return named, structure
+
+
+def _length(xs: Any, length: int | None, time_axis: int) -> int:
+    lengths = {jnp.shape(x)[time_axis : time_axis + 1] for x in jax.tree.leaves(xs)}
+    if length is not None:
+        lengths.add((require_int("length", length, 1),))
+    if len(lengths) != 1 or lengths == {()}:
+        raise InvalidInputError(f"length and the time axes of xs must give one number of steps, not {sorted(lengths)}")
+    return require_int("length", lengths.pop()[0], 1)
+
+
+def _width(stacked: dict[str, Any]) -> int:
+    """The number of envs, which all leaves must share."""
+    if not stacked:
+        raise InvalidInputError("f gives no outputs; expected a pytree of [num_envs, ...] arrays")
+    widths = [leaf.shape[1:2] for leaf in stacked.values()]
+    usual = max(widths, key=lambda width: (bool(width), widths.count(width)))
+    for (name, leaf), width in zip(stacked.items(), widths, strict=True):
+        if not width or width != usual:
+            raise InvalidInputError(
+                f"field {name!r} has shape {leaf.shape[1:]} at each step; expected [{usual[0] if usual else 'num_envs'}"
+                ", ...], with a row for each env",
+                field=name,
+            )
+    return usual[0]

@@ -1,0 +1,204 @@
+"""Minibatches of a rollout, wherever it is."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from store_server.protocol.errors import InvalidInputError
+from store_server.protocol.message import Column
+from trainer.client.batches import decode_columns
+from trainer.client.codecs import codec_for
+from trainer.client.devices import Device
+from trainer.client.prefetch import minibatches_a_request, read_ahead
+from trainer.client.pytree import Structure
+from trainer.offload.sizing import largest_divisor, tree_bytes
+from trainer.offload.storages import Storage
+
+Carry = TypeVar("Carry")
+
+
+def as_argument(f: Callable[..., Any]) -> Partial:
+    """A function as a pytree: `jit` compiles once for the function, and traces whatever is bound to it."""
+    return f if isinstance(f, Partial) else Partial(f)
+
+
+@dataclass(frozen=True)
+class Layout:
+    length: int
+    num_envs: int
+    population: int | None
+
+
+class Rollout:
+    """The outputs of `offload.scan`. Position `t * num_envs + n` is step `t` of env `n`.
+
+    With a population, `kept`, positions, carries and minibatches all have a leading axis of agents, and an
+    agent's positions are among its own rows.
+    """
+
+    kept: Any
+    """The outputs' pytree, with `[length, num_envs, ...]` arrays for the leaves named in `keep`, and else None."""
+
+    rows_fetched: int
+    """How many rows have been brought back to the device so far."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        structure: Structure,
+        on_device: dict[str, jax.Array],
+        kept_names: set[str],
+        storage: Storage | None = None,
+        away: dict[str, jax.ShapeDtypeStruct] | None = None,
+        device: Device | None = None,
+    ) -> None:
+        self.kept = structure.fill({name: on_device[name] for name in kept_names})
+        self.rows_fetched = 0
+        self._layout = layout
+        self._structure = structure
+        self._on_device = structure.fill(on_device)
+        self._storage = storage
+        self._away = away or {}
+        self._device = device
+
+    def scan(
+        self, f: Callable[[Carry, Any], tuple[Carry, Any]], init: Carry, positions: Any, xs: Any = None
+    ) -> tuple[Carry, Any]:
+        """Like `jax.lax.scan` over minibatches, which are fetched ahead and arrive several to a compiled call.
+
+        Args:
+            f: `(carry, minibatch) -> (carry, y)`, or `(carry, (minibatch, x))` if there is `xs`. A minibatch is
+                the rollout's pytree with `[size, ...]` leaves. `f` is compiled as in `offload.scan`.
+            init: The first carry.
+            positions: Integers `[minibatches, size]`. Pass all epochs at once, so that reading runs ahead across them.
+            xs: Scanned beside the minibatches, such as `advantages.reshape(-1)[positions]`.
+        """
+        positions = self._checked(positions)
+        leading = positions.shape[:-1]
+        for x in jax.tree.leaves(xs):
+            if jnp.shape(x)[: len(leading)] != leading:
+                raise InvalidInputError(f"xs has a leaf of shape {jnp.shape(x)}; expected it to start with {leading}")
+        step, carry, outputs = as_argument(f), init, []
+        with closing(self._groups(positions)) as groups:
+            for start, count, fetched in groups:
+                before = carry
+                carry, ys = _scan_group(step, carry, self._on_device, fetched, positions, xs, start, count)
+                outputs.append(ys)
+                del fetched
+                if start:
+                    jax.block_until_ready((before, outputs[-2]))  # dispatch must not run ahead and fill the device
+        return carry, outputs[0] if len(outputs) == 1 else _concatenate(outputs, len(leading) - 1)
+
+    def minibatches(self, positions: Any) -> Iterator[Any]:
+        """Yield the minibatch for each row of `positions`, `[minibatches, size]`, for a loop in Python."""
+        positions = self._checked(positions)
+
+        def each() -> Iterator[Any]:
+            with closing(self._groups(positions)) as groups:
+                for start, count, fetched in groups:
+                    for index in range(count):
+                        yield _pick(self._on_device, fetched, positions, start, index, count)
+
+        return each()
+
+    def _checked(self, positions: Any) -> jax.Array:
+        layout = self._layout
+        is_traced = isinstance(positions, jax.core.Tracer)
+        if is_traced and self._storage:
+            raise InvalidInputError("this rollout is off the device, so read it from Python, not under jit or scan")
+        given = positions if is_traced else np.asarray(positions)
+        agents = () if layout.population is None else (layout.population,)
+        if (
+            given.ndim != len(agents) + 2
+            or given.shape[:-2] != agents
+            or given.dtype.kind not in "iu"
+            or not given.size
+        ):
+            expected = ", ".join(map(str, (*agents, "minibatches", "size")))
+            raise InvalidInputError(f"positions must be integers [{expected}], not {given.dtype} {given.shape}")
+        if not is_traced and not 0 <= given.min() <= given.max() < layout.length * layout.num_envs:
+            raise InvalidInputError(
+                f"positions run from {given.min()} to {given.max()}; expected 0 to "
+                f"{layout.length * layout.num_envs - 1}, for {layout.length} steps of {layout.num_envs} envs"
+            )
+        return jnp.asarray(positions)
+
+    def _groups(self, positions: jax.Array) -> Generator[tuple[int, int, Any], None, None]:
+        """For each group of minibatches: the index of its first, how many it has, and its rows from storage."""
+        storage, layout, total = self._storage, self._layout, positions.shape[-2]
+        if storage:
+            storage.finish()
+        if not storage or not self._away:
+            yield 0, total, self._structure.fill({})
+            return
+        count = largest_divisor(
+            total, minibatches_a_request(tree_bytes(self._away) // layout.num_envs * positions.shape[-1])
+        )
+        on_host = np.asarray(positions).reshape(-1, *positions.shape[-2:])
+        first_envs = layout.num_envs * np.arange(len(on_host))[:, None, None]
+        codec = codec_for(self._device)
+
+        def fetch(start: int) -> list[Column]:
+            steps, envs = np.divmod(on_host[:, start : start + count].astype(np.int64), layout.num_envs)
+            return storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), list(self._away))
+
+        def decode(columns: list[Column]) -> Any:
+            self.rows_fetched += len(columns[0].rows)
+            return self._structure.fill(decode_columns(columns, codec))
+
+        starts = range(0, total, count)
+        with closing(read_ahead(starts, fetch, decode)) as fetched:
+            for start in starts:
+                yield start, count, next(fetched)
+
+
+def _minibatch(on_device: Any, fetched: Any, positions: jax.Array) -> Any:
+    """Each leaf is None in one of the two trees."""
+
+    def choose(whole: jax.Array | None, rows: jax.Array | None) -> jax.Array | None:
+        return rows if whole is None else jax.lax.collapse(whole, 0, 2)[positions]
+
+    return jax.tree.map(choose, on_device, fetched, is_leaf=lambda node: node is None)
+
+
+def _for_each_agent(function: Callable[..., Any], positions: jax.Array, fetched: Any, count: int, *rest: Any) -> Any:
+    """Call `function` with the fetched rows as `[count, size, ...]`, under `vmap` if there is a population."""
+    *agents, _, size = positions.shape
+    fetched = jax.tree.map(lambda rows: rows.reshape(*agents, count, size, *rows.shape[1:]), fetched)
+    return (jax.vmap(function) if agents else function)(positions, fetched, *rest)
+
+
+@partial(jax.jit, static_argnums=7)
+def _scan_group(
+    f: Any, carry: Any, on_device: Any, fetched: Any, positions: jax.Array, xs: Any, start: int, count: int
+) -> tuple[Any, Any]:
+    def one_agent(positions: jax.Array, fetched: Any, carry: Any, on_device: Any, xs: Any) -> tuple[Any, Any]:
+        def body(carry: Any, inputs: tuple[Any, Any, Any]) -> tuple[Any, Any]:
+            rows, chosen, x = inputs
+            minibatch = _minibatch(on_device, rows, chosen)
+            return f(carry, minibatch if xs is None else (minibatch, x))
+
+        group = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), (positions, xs))
+        return jax.lax.scan(body, carry, (fetched, *group))
+
+    return _for_each_agent(one_agent, positions, fetched, count, carry, on_device, xs)
+
+
+@partial(jax.jit, static_argnums=5)
+def _pick(on_device: Any, fetched: Any, positions: jax.Array, start: int, index: int, count: int) -> Any:
+    def one_agent(positions: jax.Array, fetched: Any, on_device: Any) -> Any:
+        return _minibatch(on_device, jax.tree.map(lambda rows: rows[index], fetched), positions[start + index])
+
+    return _for_each_agent(one_agent, positions, fetched, count, on_device)
+
+
+@partial(jax.jit, static_argnums=1)
+def _concatenate(trees: list[Any], axis: int) -> Any:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *trees)
