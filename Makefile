@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+# With an NVIDIA GPU, `make run EXTRAS=cuda` adds JAX's CUDA build and nvCOMP.
+EXTRAS ?=
+ARGS ?=
+
+.PHONY: run test test-install lint bench lock
+
+run: .venv/installed-$(EXTRAS)
+	$(BIN)/spillway-train ppo --env Breakout-MinAtar $(ARGS)
+
+test: .venv/installed-dev .venv/installed-$(EXTRAS)
+	$(BIN)/pytest $(ARGS)
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest -m install $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench .venv/installed-$(EXTRAS)
+	$(BIN)/python -m benchmarks.feed $(ARGS)
+
+# Needs uv. Add ARGS=--upgrade to move the pins.
+lock:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Spillway needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/installed-: pyproject.toml constraints.txt .venv/created
+	@echo "Installing Spillway into .venv"
+	@$(INSTALL) .
+	@touch $@
+
+.venv/installed-%: pyproject.toml constraints.txt .venv/created
+	@echo "Installing Spillway with [$*] into .venv"
+	@$(INSTALL) '.[$*]'
+	@touch $@ .venv/installed-
