@@ -27,22 +27,22 @@ def train(config: PpoConfig) -> tuple[dict[str, Any], Path]:
     envs = make_envs(config.env, config.num_envs)
     name = config.dataset or f"ppo-{config.env}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     out = (config.out or Path("runs", name)).expanduser()
-    out.mkdir(parents=True, exist_ok=True)
     # Without the URL and the folder, which say where one machine keeps things and not what was run.
     settings = {key: value for key, value in asdict(config).items() if key not in ("store", "out")}
     summary: dict[str, Any] = dict.fromkeys(("dataset", "codec", "compression_ratio", "zarr_path"))
 
     with ExitStack() as stack:
-        if config.storage == "store":
+        storage: Any = config.storage
+        if storage == "store":
             url = config.store if config.store is not None else os.environ.get("SPILLWAY_URL") or None
             store = stack.enter_context(Store(url) if url is not None else Store(data=out / "store"))
-            dataset = _new_dataset(store, name, config, settings)
-            summary |= _loop(Ppo(config, envs, dataset), config)
-            info = dataset.info()
+            storage = _new_dataset(store, name, config, settings)
+        out.mkdir(parents=True, exist_ok=True)  # now, so that a folder that cannot be written costs no training
+        summary |= _loop(Ppo(config, envs, storage), config)
+        if isinstance(storage, Dataset):
+            info = storage.info()
             summary |= {key: info[key] for key in ("compression_ratio", "zarr_path")}
             summary |= {"dataset": name, "codec": codec_for(jax.local_devices()[0]).name}
-        else:
-            summary |= _loop(Ppo(config, envs, config.storage), config)
 
     summary["config"] = settings
     path = out / "summary.json"

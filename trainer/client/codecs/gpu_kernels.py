@@ -53,7 +53,8 @@ def compress(nvcomp: Nvcomp, array: jax.Array, row_bytes: int, start: int, stop:
     """Rows `start` to `stop` as frames padded to `[count, slot]`, and their sizes, which are 0 on failure."""
     itemsize, count = array.dtype.itemsize, stop - start
     source_alignment, target_alignment = nvcomp.alignments("Compress")
-    stride, slot = round_up(row_bytes, source_alignment), round_up(nvcomp.largest_frame(row_bytes), target_alignment)
+    stride = round_up(row_bytes, source_alignment)
+    slot = round_up(nvcomp.largest_frame(row_bytes), max(target_alignment, 8))  # nvCOMP prefers more than it needs
     rows = jnp.pad(
         array.reshape(-1, row_bytes // itemsize)[start:stop], ((0, 0), (0, (stride - row_bytes) // itemsize))
     )
