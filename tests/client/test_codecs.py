@@ -1,0 +1,138 @@
+"""Both codecs against one contract. The GPU's runs on an emulated nvCOMP everywhere, and on the real one if it can."""
+
+import ctypes
+import logging
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+import zstandard
+
+from store_server.protocol.frames import Frames, check_frames
+from store_server.protocol.schema import Field
+from tests.support.emulated_nvcomp import EmulatedNvcomp
+from tests.support.trees import assert_identical
+from trainer import SpillwayError
+from trainer.client import codecs
+from trainer.client.codecs.cpu import CpuCodec
+from trainer.client.codecs.gpu import GpuCodec
+from trainer.client.codecs.nvcomp import Nvcomp
+
+CPU = jax.devices("cpu")[0]
+REFERENCE = CpuCodec(None)
+
+
+@pytest.fixture(params=["cpu", "emulated", "emulated, aligned, sliced", pytest.param("nvcomp", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "nvcomp":
+        gpu = request.getfixturevalue("gpu")
+        return GpuCodec(gpu, Nvcomp.load(), slice_bytes=50_000), gpu
+    if request.param == "cpu":
+        return CpuCodec(CPU), CPU
+    if request.param == "emulated":
+        return GpuCodec(CPU, EmulatedNvcomp()), CPU
+    return GpuCodec(CPU, EmulatedNvcomp(decode_alignment=8), slice_bytes=12_000), CPU
+
+
+def sample(dtype, shape, steps=7, envs=5):
+    """From rows of zeros to rows of noise."""
+    random = np.random.default_rng(0)
+    values = random.integers(0, 200, (steps * envs, *shape))
+    values[random.random(values.shape) > np.linspace(0, 1, len(values)).reshape(-1, *[1] * len(shape))] = 0
+    return Field.create("x", dtype, shape), values.astype(dtype), values.astype(dtype).reshape(steps, envs, *shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("float32", (10, 10, 4)), ("uint8", (3, 333)), ("bool", (601,)), ("bfloat16", (257,)), ("int4", (300,))],
+)
+def test_frames_are_plain_zstd_in_both_directions(place, dtype, shape):
+    codec, device = place
+    field, rows, block = sample(dtype, shape)
+    frames = codec.encode(field, jax.device_put(block, device), len(rows))()
+    check_frames(frames, field.row_bytes, field.name)
+    assert [zstandard.decompress(frames[i : i + 1].data) for i in range(len(rows))] == [row.tobytes() for row in rows]
+    decoded = codec.decode(field, REFERENCE.encode(field, block, len(rows))()[3:])
+    assert decoded.devices() == {device}
+    assert_identical(decoded, rows[3:])
+
+
+def test_narrow_fields_pass_through_uncompressed(place):
+    codec, device = place
+    field, rows, block = sample("int32", (2,))
+    encoded = codec.encode(field, jax.device_put(block, device), len(rows))()
+    assert encoded.tobytes() == rows.tobytes()
+    assert_identical(codec.decode(field, encoded), rows)
+
+
+def test_encoding_captures_before_a_donation(place):
+    codec, device = place
+    field, rows, block = sample("float32", (500,))
+    array = jax.device_put(block, device) + 0
+    pending = codec.encode(field, array, len(rows))
+    jax.jit(lambda x: x * 0, donate_argnums=0)(array).block_until_ready()
+    assert array.is_deleted()
+    assert_identical(REFERENCE.decode(field, pending()), rows)
+
+
+def test_a_batch_large_enough_for_several_threads():
+    field, rows, block = sample("uint8", (300_001,))
+    assert_identical(REFERENCE.decode(field, REFERENCE.encode(field, block, len(rows))()), rows)
+
+
+def test_a_large_batch_goes_to_nvcomp_in_even_slices():
+    nvcomp = EmulatedNvcomp()
+    field, rows, block = sample("uint8", (1000,))
+    GpuCodec(CPU, nvcomp, slice_bytes=16_000).encode(field, jax.device_put(block, CPU), len(rows))()
+    assert sorted(nvcomp.batch_sizes) == [11, 12, 12]
+
+
+def test_nvcomps_failure_is_an_error_and_not_wrong_rows():
+    short = zstandard.compress(bytes(299))
+    frames = Frames(np.array([len(short)], np.uint32), np.frombuffer(short, np.uint8))
+    with pytest.raises(SpillwayError, match="could not decode field 'x'"):
+        GpuCodec(CPU, EmulatedNvcomp()).decode(Field.create("x", "uint8", (300,)), frames)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """The start-up choice, for a device that claims to be a GPU and computes on the CPU."""
+    monkeypatch.setattr(codecs, "_warned", False)
+    original = GpuCodec.__init__
+    monkeypatch.setattr(GpuCodec, "__init__", lambda self, _, nvcomp: original(self, CPU, nvcomp))
+
+    def choose(load):
+        monkeypatch.setattr(Nvcomp, "load", load)
+        return codecs._choose(SimpleNamespace(platform="gpu")).name
+
+    return choose
+
+
+def test_nvcomp_is_chosen_if_it_passes_the_round_trip(choose, caplog):
+    assert (choose(EmulatedNvcomp), caplog.text) == ("nvcomp", "")
+
+
+def test_nvcomp_is_not_chosen_if_it_changes_data(choose, caplog):
+    faulty = EmulatedNvcomp()
+    faulty.damage = lambda row: row[::-1]
+    assert choose(lambda: faulty) == "cpu"
+    assert "changed the data" in caplog.text
+
+
+def test_a_missing_nvcomp_is_reported_once_with_the_remedy(choose, caplog):
+    assert [choose(lambda: ctypes.CDLL("libnvcomp-is-missing.so")) for _ in range(2)] == ["cpu", "cpu"]
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert all(part in record.getMessage() for part in ("PCIe", "pip install", "libnvcomp-is-missing"))
+
+
+@pytest.mark.gpu
+def test_the_real_gpu_gets_nvcomp_and_round_trips_through_a_store(gpu, dataset):
+    assert codecs.codec_for(gpu).name == "nvcomp"
+    _, rows, block = sample("float32", (8268,), steps=8, envs=512)
+    with dataset.writer() as writer:
+        writer.add(jax.device_put(block, gpu))
+    for batch in dataset.minibatches(1500, device=gpu):
+        assert batch.data.devices() == {gpu}
+        assert_identical(batch.data, rows[batch.rows])

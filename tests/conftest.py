@@ -1,0 +1,78 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import settings
+
+from tests.support.proxy import Proxy
+from tests.support.rest import Rest
+from tests.support.server import Server
+from trainer import Store
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# The developer's own store must not be touched, and child trainers need room on the GPU.
+for variable in ("SPILLWAY_URL", "SPILLWAY_TOKEN"):
+    os.environ.pop(variable, None)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("store"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """For a test that needs a store of its own."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(Server(tmp_path / "data", *flags, **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def name():
+    return f"test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def rest(server, name):
+    return Rest(server, name)
+
+
+@pytest.fixture
+def store(server):
+    with Store(server.url) as store:
+        yield store
+
+
+@pytest.fixture
+def dataset(store, name):
+    return store.dataset(name)
+
+
+@pytest.fixture
+def proxy(server):
+    proxy = Proxy(server)
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    import jax
+
+    try:
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        pytest.skip("JAX has no NVIDIA GPU")

@@ -1,0 +1,60 @@
+import difflib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.manual import ROOT, code_blocks
+from tests.support.server import BIN
+
+DOCS = ROOT / "docs"
+SCRIPTS = [DOCS / "examples" / f"ppo_{name}.py" for name in ("before", "after")]
+
+
+def test_the_moved_script_learns_exactly_as_the_original_does():
+    def output_of(script):
+        environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+        return subprocess.check_output([sys.executable, script, "25"], text=True, env=environment, timeout=600)
+
+    with ThreadPoolExecutor(2) as pool:
+        before, after = pool.map(output_of, SCRIPTS)
+    assert after == before
+    lengths = [int(line.split()[2]) for line in before.splitlines()[:-1]]
+    assert lengths[-1] > 4 * lengths[0]
+
+
+def test_the_move_takes_about_ten_lines_and_the_manual_shows_them():
+    differences = difflib.ndiff(*(script.read_text().splitlines() for script in SCRIPTS))
+    changed = [line[0] + line[2:] for line in differences if line[0] in "+-" and line[2:]]
+    assert len(changed) <= 10
+    shown = code_blocks("docs/offload.md", "diff")[0].splitlines()
+    assert [line for line in shown if line.startswith(("+", "-"))] == changed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/format.md"])
+def test_python_examples_run_and_their_assertions_hold(page):
+    for block in code_blocks(page, "python"):
+        assert "assert " in block
+        exec(block, {"__name__": "example"})
+
+
+def test_the_curl_session_works(server, tmp_path):
+    script = code_blocks("docs/rest.md", "sh")[0].replace("http://127.0.0.1:8750", server.url)
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    if not shutil.which("curl"):
+        pytest.skip("curl is not installed")
+    output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=environment, text=True, timeout=120)
+    assert output.endswith("(32, 100) [ 0  5 63]\n")
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+        for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

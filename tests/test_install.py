@@ -1,0 +1,111 @@
+"""The project as others install it: from a wheel, from git, and as the store's image does."""
+
+import json
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.rest import eventually, segment
+from trainer import Store
+
+ROOT = Path(__file__).parent.parent
+COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+
+
+def instructions(dockerfile):
+    lines = (ROOT / dockerfile).read_text().replace("\\\n", " ").splitlines()
+    return [tuple(line.split(maxsplit=1)) for line in lines if line and not line.startswith("#")]
+
+
+def new_environment(path):
+    subprocess.run([sys.executable, "-m", "venv", path], check=True)
+    return path / "bin"
+
+
+def test_the_store_service_is_unprivileged_persistent_and_on_loopback():
+    store, image = COMPOSE["services"]["store"], dict(instructions("store_server/Dockerfile"))
+    assert [port.partition(":")[0] for port in store["ports"]] == ["127.0.0.1"]
+    assert store["volumes"] == [f"data:{image['VOLUME']}"]
+    assert image["USER"] == dict(instructions("trainer/Dockerfile"))["USER"] == "spillway"
+    assert COMPOSE["services"]["trainer"]["profiles"] == ["trainer"]
+
+
+def test_every_dependency_is_pinned_and_the_images_are_among_them():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    assert all(re.fullmatch(r"[a-z0-9-]+==[\w.]+( ; [^/]+)?", pin) for pin in pins)
+    wanted = [*project["dependencies"], *(one for extra in project["optional-dependencies"].values() for one in extra)]
+    assert {re.match(r"[a-z0-9-]+", one)[0] for one in wanted} <= {pin.partition("==")[0] for pin in pins}
+    assert set((ROOT / "store_server/requirements.txt").read_text().splitlines()[1:]) < set(project["dependencies"])
+
+
+def test_compose_accepts_the_file():
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:
+            services = subprocess.check_output([*command, "--profile", "trainer", "config", "--services"], cwd=ROOT)
+            assert set(services.split()) == {b"store", b"trainer"}
+            return
+    pytest.skip("Docker Compose is not installed")
+
+
+@pytest.mark.install
+def test_the_images_own_commands_give_a_healthy_store_without_jax(tmp_path):
+    programs, source = new_environment(tmp_path / "venv"), tmp_path / "src"
+    image = instructions("store_server/Dockerfile")
+    for instruction, argument in image:
+        words = shlex.split(argument)
+        if instruction == "COPY":
+            for name in words[:-1]:
+                if (ROOT / name).is_dir():
+                    shutil.copytree(ROOT / name, source / words[-1], dirs_exist_ok=True)
+                else:
+                    (source / words[-1]).mkdir(parents=True, exist_ok=True)
+                    shutil.copy(ROOT / name, source / words[-1])
+        elif instruction == "RUN" and words[0] == "pip":
+            subprocess.run([programs / "pip", *words[1:]], cwd=source, check=True)
+    assert b"jax" not in subprocess.check_output([programs / "pip", "freeze", "--all"]).replace(bytes(tmp_path), b"")
+
+    # Only the address and the data directory differ from the container's.
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+
+    def local(command):
+        replaced = {"0.0.0.0": "127.0.0.1", "/data": str(tmp_path / "data")}
+        return [programs / command[0], *(replaced.get(word, word).replace("8750", port) for word in command[1:])]
+
+    def is_healthy():
+        return not subprocess.run(local(service["healthcheck"]["test"][1:]), capture_output=True).returncode
+
+    service = COMPOSE["services"]["store"]
+    assert not is_healthy()
+    with subprocess.Popen(local(json.loads(dict(image)["ENTRYPOINT"]) + service["command"]), cwd=tmp_path) as process:
+        try:
+            eventually(is_healthy, 60)
+            with Store(f"http://127.0.0.1:{port}") as store:
+                with store.dataset("d").writer() as writer:
+                    writer.add(segment())
+                assert store.dataset("d").gather([11]).data["tag"].tolist() == [302]
+        finally:
+            process.terminate()
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_main_job_learns_outside_the_checkout(tmp_path, origin):
+    programs = new_environment(tmp_path / "venv")
+    package = f"git+{ROOT.as_uri()}"
+    if origin == "wheel":
+        subprocess.run([programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+        (package,) = tmp_path.glob("spillway_rl-*.whl")
+    subprocess.run([programs / "pip", "install", "--constraint", ROOT / "constraints.txt", package], check=True)
+    subprocess.run([programs / "spillway-train", "ppo", "--total-steps", "200000"], cwd=tmp_path, check=True)
+    (summary,) = tmp_path.glob("runs/*/summary.json")
+    assert json.loads(summary.read_text())["final_return"] > 4
