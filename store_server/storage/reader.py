@@ -84,7 +84,7 @@ class Reader:
     def _locate(self, table: SegmentTable, rows: np.ndarray) -> _Places:
         segment_of_row, cells = np.divmod(rows, self._schema.segment_rows)
         steps, envs = np.divmod(cells, self._schema.max_envs)
-        segments, which = np.unique(segment_of_row, return_inverse=True)
+        segments, which = _distinct(segment_of_row)
         positions = find(table.ids, segments)
         if (positions == UNSET).any():
             first = np.argmax(positions[which] == UNSET)
@@ -111,3 +111,14 @@ class Reader:
     def clear(self) -> None:
         for column in self._columns.values():
             column.clear()
+
+
+def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse. Ids usually lie close together, and then marking them beats sorting."""
+    if not len(values) or int(values.max()) - int(low := values.min()) > 16 * len(values):
+        return np.unique(values, return_inverse=True)
+    offsets = values - low
+    present = np.flatnonzero(np.bincount(offsets))
+    rank = np.empty(present[-1] + 1, np.int64)
+    rank[present] = np.arange(len(present))
+    return present + low, rank[offsets]

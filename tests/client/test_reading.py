@@ -18,16 +18,17 @@ def filled(rest, dataset):
 
 @pytest.fixture
 def one_a_request(monkeypatch):
-    monkeypatch.setattr(prefetch, "_REQUEST_BYTES", 1)
+    monkeypatch.setattr(prefetch, "_ROWS_A_REQUEST", 1)
 
 
 def rows_of(batches):
     return np.concatenate([batch.rows for batch in batches]).tolist()
 
 
-@pytest.mark.parametrize("request_bytes", [1, 10_000, 2**24])
-def test_each_epoch_has_every_row_once_in_the_servers_order(filled, rest, monkeypatch, request_bytes):
-    monkeypatch.setattr(prefetch, "_REQUEST_BYTES", request_bytes)
+@pytest.mark.parametrize(("piece_bytes", "request_rows"), [(1, 1), (1, 24), (6000, 50), (2**24, 2**16)])
+def test_each_epoch_has_every_row_once_in_the_servers_order(filled, rest, monkeypatch, piece_bytes, request_rows):
+    monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", piece_bytes)
+    monkeypatch.setattr(prefetch, "_ROWS_A_REQUEST", request_rows)
     batches = list(filled.minibatches(size=8, epochs=3, seed=5))
     assert [len(batch.rows) for batch in batches] == ([8] * 8 + [2]) * 3
     for batch in batches:
@@ -64,7 +65,7 @@ def test_requests_overlap_on_kept_connections_and_results_stay_in_order(filled, 
     later_ones_answered = threading.Barrier(prefetch.IN_FLIGHT)
 
     def hold_the_first_until_others_are_in_flight(method, path):
-        if any(path.endswith(f"epoch=0&index={index}") for index in range(prefetch.IN_FLIGHT)):
+        if any(f"epoch=0&index={index}&" in path for index in range(prefetch.IN_FLIGHT)):
             later_ones_answered.wait(30)
 
     proxy.fault = hold_the_first_until_others_are_in_flight
@@ -76,12 +77,12 @@ def test_requests_overlap_on_kept_connections_and_results_stay_in_order(filled, 
 
 
 def test_reading_ahead_is_bounded_and_stops_with_the_loop():
-    fetched, decoded = [], []
-    results = prefetch.read_ahead(range(1000), lambda n: fetched.append(n) or n, lambda n: decoded.append(n) or n)
+    fetched, decoded, requests = [], [], prefetch.in_runs(range(1000), 3)
+    results = prefetch.read_ahead(requests, lambda ns: fetched.append(ns) or ns, lambda n: decoded.append(n) or n)
     assert [next(results) for _ in range(3)] == [0, 1, 2]
     results.close()
     eventually(lambda: not any(thread.name.startswith("spillway-fetch") for thread in threading.enumerate()))
-    assert (len(decoded) <= 4, len(fetched) <= 3 + prefetch.IN_FLIGHT) == (True, True)
+    assert (len(decoded) <= 4, len(fetched) <= 1 + prefetch.IN_FLIGHT) == (True, True)
 
 
 def test_damaged_and_dropped_replies_are_fetched_again(filled, proxy, one_a_request):

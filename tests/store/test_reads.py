@@ -69,6 +69,13 @@ def test_gather_keeps_order_and_repeats(rest):
     assert arrays_of(rest.gather([]))["obs"].shape == (0, 8, 10)
 
 
+def test_rows_of_segments_far_apart(rest):
+    for tag in range(40):
+        rest.add(segment(tag, steps=1, envs=1))
+    assert arrays_of(rest.gather([39, 0]))["tag"].tolist() == [390_000, 0]
+    error_of(rest.gather([0, 2**63 - 1]), 422)
+
+
 def test_fields_are_chosen_by_name_or_subtree(rest):
     rest.add({name: np.zeros((1, 1)) for name in ("obs.a", "obs.b", "obsolete", "x,y", "file")})
     for asked, expected in [("obs", {"obs.a", "obs.b"}), ("obs.a,file", {"obs.a", "file"}), ("x,y", {"x,y"})]:

@@ -42,7 +42,7 @@ def reference(key, xs, positions):
 
 @pytest.fixture(params=["device", "host", "store"])
 def storage(request, monkeypatch):
-    monkeypatch.setattr(prefetch, "_REQUEST_BYTES", 20_000)  # several groups of several minibatches
+    monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", 20_000)  # several groups of several minibatches
     return request.getfixturevalue("dataset") if request.param == "store" else request.param
 
 

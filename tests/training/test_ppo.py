@@ -129,16 +129,16 @@ SMALL = {"num_envs": 8, "num_steps": 30, "total_steps": 8 * 30 * 8, "num_minibat
 
 
 @pytest.mark.parametrize(
-    ("settings", "request_bytes"),
+    ("settings", "piece_bytes"),
     [
         ({"env": "Breakout-MinAtar", "segment_steps": 7, "micro_batch_size": 20}, 100_000),
         ({"env": "Pendulum-v1", "segment_steps": 1}, 1),
     ],
 )
-def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settings, request_bytes):
+def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settings, piece_bytes):
     if jax.default_backend() != "cpu":
         pytest.skip("only the CPU promises the same bits")
-    monkeypatch.setattr(prefetch, "_REQUEST_BYTES", request_bytes)
+    monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", piece_bytes)
     config = PpoConfig(**SMALL, **settings)
     on_device = trained(config, "device")[1]
     for storage in ("host", dataset):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from store_server.protocol.schema import Field, Schema, check_dataset_name, sele
 from trainer.client.batches import Batch, assemble
 from trainer.client.codecs import codec_for
 from trainer.client.codecs.interface import Codec
-from trainer.client.prefetch import minibatches_a_request, read_ahead
+from trainer.client.prefetch import in_runs, minibatches_a_piece, pieces_a_request, read_ahead, split
 from trainer.client.pytree import flatten
 from trainer.client.writer import DEFAULT_PENDING_BYTES, Writer
 
@@ -58,8 +58,8 @@ class Dataset:
         rows = np.asarray(rows)
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise InvalidInputError(f"rows must be a flat list of integers, not {rows.dtype} of shape {rows.shape}")
-        codec = _codec(device)
-        return self._assemble(self._gather(rows, [field.name for field in self._select(fields)]), codec)
+        codec, chosen = _codec(device), self._select(self.info(), fields)
+        return self._assemble(self._gather(rows, [field.name for field in chosen]), codec)
 
     def minibatches(
         self,
@@ -88,28 +88,30 @@ class Dataset:
             device: A JAX device, or a platform such as "gpu", to decode to. The default gives NumPy arrays.
         """
         size, epochs = require_int("size", size, 1), require_int("epochs", epochs, 1)
-        query = {"size": size, "seed": require_int("seed", seed, 0, 2**64 - 1)}
+        query: dict[str, Any] = {"size": size, "seed": require_int("seed", seed, 0, 2**64 - 1)}
         scope = _scope(iteration, writer, segments, envs)
-        codec, chosen = _codec(device), self._select(fields)
+        codec, info = _codec(device), self.info()
+        chosen = self._select(info, fields)
         snapshot = self._transport.json("POST", f"{self._path}/snapshots", scope)
-        together = minibatches_a_request(size * (8 + sum(field.row_bytes for field in chosen)))
-        options = {"count": together, "snapshot": snapshot["snapshot"], "fields": [field.name for field in chosen]}
-        requests = (
-            query | options | {"epoch": epoch, "index": index}
-            for epoch in range(epochs)
-            for index in range(0, -(-snapshot["rows"] // size), together)
-        )
+        query |= {"snapshot": snapshot["snapshot"], "fields": [field.name for field in chosen]}
+        row_bytes = sum(field.row_bytes for field in chosen)
+        a_piece = minibatches_a_piece(size, row_bytes)
+        a_request = pieces_a_request(a_piece * size, row_bytes, info["compression_ratio"] or 1)
+        pieces = range(0, -(-snapshot["rows"] // size), a_piece)
+        requests = ([(epoch, index) for index in run] for epoch in range(epochs) for run in in_runs(pieces, a_request))
 
-        def decode(reply: list[Column]) -> list[Batch]:
-            parts = [slice(start, start + size) for start in range(0, len(reply[-1].rows), size)]
-            return [self._assemble([Column(one.field, one.rows[part]) for one in reply], codec) for part in parts]
+        def fetch(request: list[tuple[int, int]]) -> list[list[Column]]:
+            epoch, index = request[0]
+            asked = query | {"epoch": epoch, "index": index, "count": len(request) * a_piece}
+            return split(self._transport.columns("GET", f"{self._path}/minibatch", asked), a_piece * size)
+
+        def decode(piece: list[Column]) -> list[Batch]:
+            return [self._assemble(minibatch, codec) for minibatch in split(piece, size)]
 
         def read() -> Iterator[Batch]:
-            fetch = partial(self._transport.columns, "GET", f"{self._path}/minibatch")
             try:
-                with closing(read_ahead(requests, fetch, decode)) as replies:
-                    for batches in replies:
-                        yield from batches
+                with closing(read_ahead(requests, fetch, decode)) as decoded:
+                    yield from chain.from_iterable(decoded)
             finally:
                 with suppress(SpillwayError):  # the hold lapses by itself anyway
                     self._transport.json("DELETE", f"{self._path}/snapshots/{snapshot['snapshot']}", timeout=1)
@@ -155,8 +157,8 @@ class Dataset:
         known = tuple(map(Field.from_json, info.get("fields", ())))
         return Schema(known or fields, info.get("max_steps") or steps, info.get("max_envs") or envs)
 
-    def _select(self, names: str | Sequence[str] | None) -> list[Field]:
-        fields = [Field.from_json(field) for field in self.info()["fields"]]
+    def _select(self, info: dict[str, Any], names: str | Sequence[str] | None) -> list[Field]:
+        fields = [Field.from_json(field) for field in info["fields"]]
         if not fields:
             raise InvalidInputError(f"dataset {self.name!r} has no rows yet")
         if names is not None and not names:

@@ -16,7 +16,7 @@ from store_server.protocol.message import Column
 from trainer.client.batches import decode_columns
 from trainer.client.codecs import codec_for
 from trainer.client.devices import Device
-from trainer.client.prefetch import minibatches_a_request, read_ahead
+from trainer.client.prefetch import in_runs, minibatches_a_piece, pieces_a_request, read_ahead, split
 from trainer.client.pytree import Structure
 from trainer.offload.sizing import largest_divisor, tree_bytes
 from trainer.offload.storages import Storage
@@ -138,24 +138,25 @@ class Rollout:
         if not storage or not self._away:
             yield 0, total, self._structure.fill({})
             return
-        count = largest_divisor(
-            total, minibatches_a_request(tree_bytes(self._away) // layout.num_envs * positions.shape[-1])
-        )
-        on_host = np.asarray(positions).reshape(-1, *positions.shape[-2:])
-        first_envs = layout.num_envs * np.arange(len(on_host))[:, None, None]
+        row_bytes = tree_bytes(self._away) // layout.num_envs  # of one position, over all agents
+        count = largest_divisor(total, minibatches_a_piece(positions.shape[-1], row_bytes))
+        a_request = pieces_a_request(count * positions.shape[-1], row_bytes, storage.compression_ratio)
+        # As [groups, agents, rows of a group], the order in which `_for_each_agent` expects them.
+        on_host = np.asarray(positions).reshape(layout.population or 1, total // count, -1).swapaxes(0, 1)
+        first_envs = layout.num_envs * np.arange(layout.population or 1)[:, None]
         codec = codec_for(self._device)
 
-        def fetch(start: int) -> list[Column]:
-            steps, envs = np.divmod(on_host[:, start : start + count].astype(np.int64), layout.num_envs)
-            return storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), list(self._away))
+        def fetch(groups: range) -> list[list[Column]]:
+            steps, envs = np.divmod(on_host[groups.start : groups.stop].astype(np.int64), layout.num_envs)
+            columns = storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), list(self._away))
+            return split(columns, on_host[0].size)
 
         def decode(columns: list[Column]) -> Any:
             self.rows_fetched += len(columns[0].rows)
             return self._structure.fill(decode_columns(columns, codec))
 
-        starts = range(0, total, count)
-        with closing(read_ahead(starts, fetch, decode)) as fetched:
-            for start in starts:
+        with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode)) as fetched:
+            for start in range(0, total, count):
                 yield start, count, next(fetched)
 
 

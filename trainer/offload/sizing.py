@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-_LEAST_SEGMENT_BYTES = 2**22  # a smaller segment costs more to sync than to compress
+_LEAST_SEGMENT_BYTES = 2**23  # a smaller segment costs more to sync than to compress
 _MOST_SEGMENT_BYTES = 2**28
 _SEGMENTS_A_ROLLOUT = 4  # enough that most of the uploading hides behind stepping
 

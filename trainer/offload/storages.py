@@ -13,13 +13,15 @@ from store_server.protocol.frames import as_bytes
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field
 from trainer.client import devices, leaves
-from trainer.client.codecs.cpu import empty_rows
+from trainer.client.buffers import empty_rows
 from trainer.client.dataset import Dataset
 from trainer.client.writer import DEFAULT_PENDING_BYTES, Writer
 
 
 class Storage(Protocol):
     """Holds one rollout."""
+
+    compression_ratio: float
 
     def add(self, segment: Any) -> None:
         """Start moving the next `[steps, envs, ...]` pytree off the device. Blocks if too far behind."""
@@ -35,6 +37,7 @@ class HostStorage:
     """Uncompressed, in pinned host memory."""
 
     def __init__(self, names: set[str]) -> None:
+        self.compression_ratio = 1.0
         self._names = names
         self._fields: dict[str, Field] = {}
         self._segments: list[dict[str, jax.Array]] = []
@@ -74,6 +77,7 @@ class StoreStorage:
     """Compressed, in a dataset."""
 
     def __init__(self, dataset: Dataset, iteration: int | None) -> None:
+        self.compression_ratio = 1.0
         self._dataset = dataset
         # Successive rollouts are one writer's steps, so that their order is on record.
         open_writers = [writer for writer in list(dataset._store._writers) if isinstance(writer, _RolloutWriter)]
@@ -91,6 +95,7 @@ class StoreStorage:
     def finish(self) -> None:
         with self._reporting():
             records = [record.result() for record in self._records]
+        self.compression_ratio = records[0]["raw_bytes"] / records[0]["stored_bytes"]
         self._first_rows = np.concatenate(
             [record["first_row"] + record["row_stride"] * np.arange(record["steps"]) for record in records]
         )

@@ -60,7 +60,7 @@ class Ppo:
     def __init__(self, config: PpoConfig, envs: Envs, storage: Dataset | Literal["host", "device"]) -> None:
         self.rows_fetched = 0
         self._config, self._envs, self._storage = config, envs, storage
-        self._network = ActorCritic(envs.actions, config.hidden_sizes)
+        self._network = ActorCritic(envs.actions, tuple(config.hidden_sizes))
 
         obs_bytes = tree_bytes(jax.eval_shape(envs.reset, jax.random.key(0))[1]) // config.num_envs
         self._micro_batch_size = config.micro_batch_size or largest_divisor(

@@ -8,25 +8,19 @@ import numpy as np
 
 from store_server.protocol.frames import Frames, as_bytes, compress_rows, decompress_rows
 from store_server.protocol.schema import Field
+from trainer.client.buffers import empty_rows
 from trainer.client.codecs.interface import PendingRows
 from trainer.client.leaves import is_jax_array, typed
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_BYTES_A_THREAD = 2**22  # less than this is not worth a hand-over
-_XLA_ALIGNMENT = 64
+_BYTES_A_THREAD = 2**21  # less than this is not worth a hand-over
+_BYTES_A_TURN = 2**21  # short turns, so that a thread that shares its core does not hold up the others
 
 _decoders = ThreadPoolExecutor(_CORES, thread_name_prefix="spillway-zstd")
 
 
 def _threads_for(nbytes: int) -> int:
     return max(1, min(_CORES, nbytes // _BYTES_A_THREAD))
-
-
-def empty_rows(count: int, row_bytes: int) -> np.ndarray:
-    """Aligned so that JAX on the CPU takes the memory as it is, without a copy."""
-    memory = np.empty(count * row_bytes + _XLA_ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _XLA_ALIGNMENT
-    return memory[start : start + count * row_bytes].reshape(count, row_bytes)
 
 
 class CpuCodec:
@@ -41,7 +35,8 @@ class CpuCodec:
 
             captured: Any = pin(array)
         else:
-            captured = np.array(array, order="C")
+            captured = empty_rows(count, field.row_bytes).reshape(-1).view(array.dtype).reshape(array.shape)
+            np.copyto(captured, array)
 
         def finish() -> np.ndarray | Frames:
             rows = as_bytes(np.asarray(captured), count)
@@ -62,12 +57,16 @@ class CpuCodec:
 
 def _decompress(frames: Frames, row_bytes: int) -> np.ndarray:
     out = empty_rows(len(frames), row_bytes)
-    share = max(1, -(-len(frames) // _threads_for(out.nbytes)))
-    others = [
-        _decoders.submit(decompress_rows, frames[start : start + share], out[start : start + share])
-        for start in range(share, len(frames), share)
-    ]
-    decompress_rows(frames[:share], out[:share])
-    for other in others:
-        other.result()
+    turn = max(1, _BYTES_A_TURN // row_bytes)
+    starts = iter(range(0, len(frames), turn))
+
+    def take_turns() -> None:
+        for start in starts:
+            decompress_rows(frames[start : start + turn], out[start : start + turn])
+
+    helpers = [_decoders.submit(take_turns) for _ in range(_threads_for(out.nbytes) - 1)]
+    take_turns()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
     return out
