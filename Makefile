@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PEER_PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
@@ -6,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 EXTRAS ?=
 ARGS ?=
 
-.PHONY: run test test-install lint bench lock
+.PHONY: run test test-install lint bench bench-peers lock
 
 run: .venv/installed-$(EXTRAS)
 	$(BIN)/spillway-train ppo --env Breakout-MinAtar $(ARGS)
@@ -23,7 +24,15 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 bench: .venv/installed-bench .venv/installed-$(EXTRAS)
-	$(BIN)/python -m benchmarks.feed $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The peers have environments of their own: Reverb needs an old TensorFlow, and Python 3.11 or earlier.
+bench-peers: .cache/reverb/installed .cache/peers/installed
+
+.cache/%/installed: benchmarks/requirements-%.txt
+	$(PEER_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
 
 # Needs uv. Add ARGS=--upgrade to move the pins.
 lock:

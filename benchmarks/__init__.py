@@ -1,0 +1,1 @@
+"""Measurements of speed. The tests hold none."""
