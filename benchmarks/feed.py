@@ -18,6 +18,7 @@ OURS, ONE_CORE, REVERB, TENSORSTORE = "Spillway", "One core, zstd only", "Reverb
 _CONTENDERS = {
     OURS: ("spillway:Spillway", None),
     ONE_CORE: ("spillway:OneCore", None),
+    "All cores, zstd only": ("spillway:AllCores", None),
     REVERB: ("reverb_table:Reverb", "reverb"),
     TENSORSTORE: ("tensor_store:TensorStore", None),
     "TorchRL memmap": ("torchrl_memmap:TorchRlMemmap", "peers"),
@@ -52,10 +53,15 @@ def run(rounds: int) -> Iterator[Figure]:
             feed = in_turns({name: partial(one.call, "time_feed", EPOCHS) for name, one in workers.items()}, rounds)
             for name, worker in workers.items():
                 worker.call("check")
-                yield Figure(INGEST, name, workload, ingest[name])
+                if "zstd only" not in name:
+                    yield Figure(INGEST, name, workload, ingest[name])
                 yield Figure(FEED, name, workload, feed[name])
                 if stored := worker.call("stored_bytes"):
                     yield Figure("Raw bytes / stored bytes", name, workload, [np.load(path, "r").nbytes / stored])
+            for label, call in (("feed", ("time_feed", EPOCHS)), ("ingest", ("time_ingest",))):
+                rows = "client, CPU s/GB", "store, CPU s/GB", "share of the cores in use"
+                for row, value in zip(rows, workers[OURS].call("profile", *call), strict=True):
+                    yield Figure("Where Spillway's time goes", f"{label}: {row}", workload, [value])
         table = "Spillway's speed / the other's"
         for label, rates, other in (
             ("feed", feed, ONE_CORE),

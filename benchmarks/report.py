@@ -54,6 +54,7 @@ def tables(figures: list[Figure]) -> str:
 def _plot(figures: list[Figure], path: Path) -> None:
     grids = _grids(figures)
     picture = Picture(figsize=(10, 6), layout="constrained")
+    names = grids[FEED][0]
     for axes, table in zip(picture.subplots(2), (FEED, INGEST), strict=True):
         rows, columns, cells = grids[table]
         width = 0.85 / len(rows)
@@ -62,10 +63,19 @@ def _plot(figures: list[Figure], path: Path) -> None:
             medians = np.array([one.median for one in series])
             spread = medians - [min(one.samples) for one in series], [max(one.samples) for one in series] - medians
             places = np.arange(len(columns)) + (index - (len(rows) - 1) / 2) * width
-            axes.bar(places, medians, width, yerr=spread, label=row, alpha=1 if row == OURS else 0.55, ecolor="0.3")
+            axes.bar(
+                places,
+                medians,
+                width,
+                yerr=spread,
+                label=row,
+                color=f"C{names.index(row)}",
+                alpha=1 if row == OURS else 0.55,
+                ecolor="0.3",
+            )
         axes.set(title=table, yscale="log", xticks=range(len(columns)), xticklabels=columns)
         axes.yaxis.set_major_formatter("{x:g}")
-    picture.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    picture.legend(*picture.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     picture.savefig(path, dpi=100)
 
 

@@ -20,7 +20,7 @@ class FlashbaxVault(Contender):
             vault_name="feed",
             experience_structure={"obs": self.obs[:1].swapaxes(0, 1)},
             rel_dir=str(self.folder),
-            compression={"id": "zstd", "level": 1},
+            compression={"id": "zstd", "level": -1},
         )
 
     def add(self, segments: list[np.ndarray]) -> None:

@@ -17,7 +17,7 @@ from benchmarks.contenders import MINIBATCH, Contender
 
 _TABLE = "feed"
 _WRITERS, _SAMPLERS, _SAMPLES_IN_FLIGHT = 2, 2, 256
-_ITEMS_IN_FLIGHT = 64
+_ITEMS_IN_FLIGHT = 40  # from 50 on, it logs warnings
 _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 1
 
 

@@ -1,13 +1,21 @@
 """Spillway over HTTP, and the yardstick for it: one core that only decodes the same frames."""
 
+import math
+import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import psutil
 
 from benchmarks.contenders import MINIBATCH, Contender
 from store_server.protocol.frames import Frames, as_bytes, compress_rows, decompress_rows
+from store_server.protocol.schema import Field
 from trainer import Store
+from trainer.client.codecs import codec_for
+
+_PROFILED_RUNS = 3
 
 
 class Spillway(Contender):
@@ -31,6 +39,17 @@ class Spillway(Contender):
     def stored_bytes(self) -> int:
         return self._dataset.info()["stored_bytes"]
 
+    def profile(self, method: str, *arguments: int) -> list[float]:
+        """CPU seconds a raw GB in this process and in the store, and the share of all cores' time that these used."""
+        processes = [psutil.Process(), *psutil.Process().children()]
+        before, start = [sum(one.cpu_times()[:2]) for one in processes], time.perf_counter()
+        for _ in range(_PROFILED_RUNS):
+            getattr(self, method)(*arguments)
+        elapsed = time.perf_counter() - start
+        used = [sum(one.cpu_times()[:2]) - earlier for one, earlier in zip(processes, before, strict=True)]
+        gigabytes = _PROFILED_RUNS * math.prod(arguments) * self.obs.nbytes / 1e9
+        return [*(seconds / gigabytes for seconds in used), sum(used) / elapsed / len(os.sched_getaffinity(0))]
+
     def close(self) -> None:
         self._store.close()
 
@@ -47,3 +66,12 @@ class OneCore(Contender):
         for frames in self._minibatches * epochs:
             decompress_rows(frames, as_bytes(self._out, MINIBATCH))
             yield self._out
+
+
+class AllCores(OneCore):
+    """The client's codec with nothing to fetch, which is the most that a feed could reach."""
+
+    def minibatches(self, epochs: int) -> Iterator[Any]:
+        field = Field.create("obs", self.rows.dtype.name, self.rows.shape[1:])
+        for frames in self._minibatches * epochs:
+            yield codec_for(None).decode(field, frames)

@@ -18,7 +18,7 @@ class TensorStore(Contender):
         row = list(self.rows.shape[1:])
         codecs = [
             {"name": "bytes", "configuration": {"endian": "little"}},
-            {"name": "zstd", "configuration": {"level": 1}},
+            {"name": "zstd", "configuration": {"level": -1}},
         ]
         shard = [SEGMENT_STEPS * self.obs.shape[1], *row]
         spec = {

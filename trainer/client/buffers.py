@@ -5,16 +5,16 @@ The kernel has to fault in and clear fresh memory, which costs up to half as muc
 
 import weakref
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 
 _ALIGNMENT = 64  # what JAX on the CPU needs to take the memory as it is, without a copy
 _SMALLEST_REUSED = 2**20
-_MAX_IDLE_BUFFERS = 4
-_LARGEST_REUSED = 2**29
+_MAX_IDLE_BYTES = 2**29
 
 # Only atomic operations touch this, because a buffer can come back in any thread, in the middle of anything.
-_idle: deque[np.ndarray] = deque(maxlen=_MAX_IDLE_BUFFERS)
+_idle: deque[np.ndarray] = deque()
 
 
 class _Loan:
@@ -28,24 +28,31 @@ class _Loan:
 def empty_rows(count: int, row_bytes: int) -> np.ndarray:
     """Uninitialised `[count, row_bytes]` bytes, which are the caller's for as long as it keeps them."""
     nbytes = count * row_bytes
-    if not _SMALLEST_REUSED <= nbytes <= _LARGEST_REUSED:
+    if not _SMALLEST_REUSED <= nbytes <= _MAX_IDLE_BYTES:
         return _allocate(nbytes).reshape(count, row_bytes)
     memory = _take_idle(nbytes)
     loan = _Loan(memory)
-    weakref.finalize(loan, _idle.append, memory).atexit = False
+    weakref.finalize(loan, _give_back, memory).atexit = False
     return np.asarray(loan).reshape(count, row_bytes)
 
 
+def _give_back(memory: np.ndarray) -> None:
+    _idle.append(memory)
+    with suppress(IndexError):  # another thread took the last
+        while sum(map(len, _idle.copy())) > _MAX_IDLE_BYTES:
+            _idle.popleft()
+
+
 def _take_idle(nbytes: int) -> np.ndarray:
-    for _ in range(len(_idle)):
-        try:
-            memory = _idle.pop()
-        except IndexError:
-            break
-        if len(memory) == nbytes:
-            return memory
-        _idle.appendleft(memory)
-    return _allocate(nbytes)
+    """The latest of this size, which is the likeliest to be in a CPU cache. Others keep their place in line."""
+    passed_over = []
+    try:
+        while len(memory := _idle.pop()) != nbytes:
+            passed_over.append(memory)
+    except IndexError:
+        memory = _allocate(nbytes)
+    _idle.extend(reversed(passed_over))
+    return memory
 
 
 def _allocate(nbytes: int) -> np.ndarray:

@@ -13,6 +13,7 @@ Fetched = TypeVar("Fetched")
 Decoded = TypeVar("Decoded")
 
 IN_FLIGHT = 4
+_DECODERS = 2  # so that no core idles between the end of one piece and the start of the next
 _DECODED_AT_ONCE = 2**24
 _WIRE_BYTES_A_REQUEST = 2**22
 _RAW_BYTES_A_REQUEST = 2**28  # for data that compress extremely well, to stay far inside the store's limits
@@ -50,7 +51,7 @@ def read_ahead(
     Fetched pieces wait in compressed form. Only the one after the one in use is decoded ahead.
     """
     fetchers = ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="spillway-fetch")
-    decoder = ThreadPoolExecutor(1, thread_name_prefix="spillway-decode")
+    decoder = ThreadPoolExecutor(_DECODERS, thread_name_prefix="spillway-decode")
 
     def decode_piece(reply: Future[Sequence[Fetched]], index: int) -> Decoded:
         return decode(reply.result()[index])

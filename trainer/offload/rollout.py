@@ -152,11 +152,11 @@ class Rollout:
             return split(columns, on_host[0].size)
 
         def decode(columns: list[Column]) -> Any:
-            self.rows_fetched += len(columns[0].rows)
             return self._structure.fill(decode_columns(columns, codec))
 
         with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode)) as fetched:
             for start in range(0, total, count):
+                self.rows_fetched += on_host[0].size
                 yield start, count, next(fetched)
 
 
