@@ -10,6 +10,7 @@ services:
       - "127.0.0.1:${SPILLWAY_PORT:-8750}:8750"
     environment:
       SPILLWAY_TOKEN: ${SPILLWAY_TOKEN:-}
+      SPILLWAY_READ_TOKEN: ${SPILLWAY_READ_TOKEN:-}
     volumes:
       - data:/data
     healthcheck: # in Python, because slim images have no curl

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import sys
 import threading
 import time
@@ -15,11 +16,11 @@ from pathlib import Path
 import tyro
 import uvicorn
 
+from store_server.api.access import Access
 from store_server.api.app import create_app
 from store_server.api.limits import Limits
 from store_server.protocol.errors import InvalidInputError, UnavailableError, require_int
 from store_server.storage.data_directory import DataDirectory
-from store_server.storage.reader import CacheBudget
 
 _SHUTDOWN_SECONDS = 3
 _KEEP_ALIVE_SECONDS = 600  # longer than a compilation, so that a trainer's connections are still there after one
@@ -27,7 +28,10 @@ _KEEP_ALIVE_SECONDS = 600  # longer than a compilation, so that a trainer's conn
 
 @dataclass(frozen=True)
 class Serve:
-    """Serve a data directory over HTTP. If SPILLWAY_TOKEN is set, requests need it as their bearer token."""
+    """Serve a data directory over HTTP.
+
+    If SPILLWAY_TOKEN is set, requests need it as their bearer token. SPILLWAY_READ_TOKEN adds one that can only read.
+    """
 
     data: Path = Path("spillway-data")
     """The data directory, best on a local SSD. It is created if need be."""
@@ -37,17 +41,31 @@ class Serve:
     """The port to listen on; 0 picks a free one."""
     allow_no_token: tyro.conf.FlagCreatePairsOff[bool] = False
     """Listen beyond loopback even though no token is set."""
+    ssl_certfile: Path | None = None
+    """Serve HTTPS with this PEM certificate chain."""
+    ssl_keyfile: Path | None = None
+    """The certificate's private key, unless it is in the same file."""
     limits: tyro.conf.OmitArgPrefixes[Limits] = field(default_factory=Limits)
 
 
 def serve(options: Serve, *, parent: int | None = None, temporary: bool = False) -> None:
     """Run until a signal comes or, if given, the `parent` process ends. A temporary directory is then removed."""
     logging.basicConfig(format="spillway-store: %(message)s")
-    token = os.environ.get("SPILLWAY_TOKEN", "").strip() or None
+    token, read_token = (os.environ.get(name, "").strip() for name in ("SPILLWAY_TOKEN", "SPILLWAY_READ_TOKEN"))
+    access, limits = Access(token, read_token, any_host_name=options.allow_no_token), options.limits
+    _check_tls(options)
     listener = _listen(options, token)
-    directory = DataDirectory(options.data, CacheBudget(options.limits.cache_bytes), options.limits.hold_seconds)
+    directory = DataDirectory(
+        options.data,
+        cache_bytes=limits.cache_bytes,
+        hold_seconds=limits.hold_seconds,
+        quota_bytes=limits.quota_bytes,
+        min_free_bytes=limits.min_free_bytes,
+    )
     config = uvicorn.Config(
-        create_app(directory, options.limits, token),
+        create_app(directory, limits, access),
+        ssl_certfile=options.ssl_certfile,
+        ssl_keyfile=options.ssl_keyfile,
         log_level="warning",
         access_log=False,
         server_header=False,
@@ -63,14 +81,25 @@ def serve(options: Serve, *, parent: int | None = None, temporary: bool = False)
         threading.Thread(target=_stop_with, args=(parent, server), daemon=True).start()
     try:
         host, port = listener.getsockname()[:2]
-        print(f"Serving {directory.path} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+        scheme = "https" if options.ssl_certfile else "http"
+        print(f"Serving {directory.path} at {scheme}://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         server.run([listener])
     finally:
         if temporary:
             shutil.rmtree(directory.path, ignore_errors=True)
 
 
-def _listen(options: Serve, token: str | None) -> socket.socket:
+def _check_tls(options: Serve) -> None:
+    if options.ssl_certfile is None and options.ssl_keyfile is not None:
+        raise InvalidInputError("--ssl-keyfile needs --ssl-certfile")
+    if options.ssl_certfile is not None:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        except OSError as error:
+            raise InvalidInputError(f"--ssl-certfile and --ssl-keyfile are not a PEM pair: {error}") from None
+
+
+def _listen(options: Serve, token: str) -> socket.socket:
     port = require_int("--port", options.port, 0, 65535)
     try:
         family, *_, address = socket.getaddrinfo(options.host, port, type=socket.SOCK_STREAM)[0]

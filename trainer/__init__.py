@@ -3,6 +3,7 @@
 from store_server.protocol.errors import (
     ConflictError,
     DamagedError,
+    ForbiddenError,
     GoneError,
     InvalidInputError,
     NotFoundError,
@@ -23,6 +24,7 @@ __all__ = [
     "ConflictError",
     "DamagedError",
     "Dataset",
+    "ForbiddenError",
     "GoneError",
     "InvalidInputError",
     "NotFoundError",

@@ -6,14 +6,15 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 from store_server.api import datasets, reads, segments, zarr_files
-from store_server.api.access import AccessControl
+from store_server.api.access import Access, AccessControl
 from store_server.api.errors import handle_errors
+from store_server.api.in_flight import InFlight
 from store_server.api.limits import Limits
 from store_server.api.models import ErrorBody
 from store_server.storage.data_directory import DataDirectory
 
 
-def create_app(directory: DataDirectory, limits: Limits, token: str | None) -> FastAPI:
+def create_app(directory: DataDirectory, limits: Limits, access: Access) -> FastAPI:
     """The application closes `directory` when it shuts down."""
 
     @asynccontextmanager
@@ -31,7 +32,8 @@ def create_app(directory: DataDirectory, limits: Limits, token: str | None) -> F
     )
     app.state.directory, app.state.limits = directory, limits
     handle_errors(app)
-    app.add_middleware(AccessControl, token=token)
+    app.add_middleware(InFlight, limits=limits)
+    app.add_middleware(AccessControl, access=access)
     for module in (reads, segments, datasets, zarr_files):  # routes are tried in order, so the busiest come first
         app.include_router(module.router)
 

@@ -1,5 +1,6 @@
 """What every route needs of its request: the data directory, the limits and the body."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,11 +10,14 @@ from pydantic import BaseModel, ValidationError
 from store_server.api.errors import invalid_input
 from store_server.api.limits import Limits
 from store_server.protocol import message
-from store_server.protocol.errors import TooLargeError
+from store_server.protocol.errors import InvalidInputError, TooLargeError
+from store_server.protocol.schema import Field
+from store_server.storage.column_cache import Claim
 from store_server.storage.data_directory import DataDirectory
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_PARSED_JSON_GROWTH = 64
 NPZ = "application/x-npz"
 BINARY_CONTENT = {kind: {"schema": {"type": "string", "format": "binary"}} for kind in (NPZ, message.MEDIA_TYPE)}
 
@@ -35,17 +39,40 @@ def require_within(amount: int, limit: int, what: str, unit: str = "bytes") -> N
         raise TooLargeError(f"{what} comes to {amount} {unit}; the limit is {limit}")
 
 
+def claim_of(request: Request) -> Claim:
+    return request.scope["claim"]
+
+
+def check_fields(request: Request, fields: Sequence[Field]) -> None:
+    limits = limits_of(request)
+    if len(fields) > limits.max_fields:
+        raise InvalidInputError(f"there are {len(fields)} fields; expected at most {limits.max_fields}")
+    for field in fields:
+        if len(field.path) > limits.max_nesting:
+            raise InvalidInputError(
+                f"field {field.name!r} is nested {len(field.path)} deep; expected at most {limits.max_nesting}",
+                field=field.name,
+            )
+
+
 async def read_body(request: Request, limit: int) -> np.ndarray:
-    require_within(int(request.headers.get("content-length", 0)), limit, "the body")
+    """Refuses by the declared length before reading, and as it goes if there is none."""
+    claimed = int(request.headers.get("content-length", 0))
+    require_within(claimed, limit, "the body")
+    claim_of(request)(claimed)
     body = bytearray()
     async for chunk in request.stream():
+        if (needed := len(body) + len(chunk)) > claimed:
+            require_within(needed, limit, "the body")
+            claim_of(request)(needed - claimed)
+            claimed = needed
         body += chunk
-        require_within(len(body), limit, "the body")
     return np.frombuffer(body, np.uint8)
 
 
-def parse_json(body: np.ndarray, model: type[Model]) -> Model:
+def parse_json(request: Request, body: np.ndarray, model: type[Model]) -> Model:
     """Whatever the Content-Type, since `curl -d` calls everything a form."""
+    claim_of(request)(_PARSED_JSON_GROWTH * len(body))
     try:
         return model.model_validate_json(body.tobytes() or b"{}")
     except ValidationError as error:

@@ -3,10 +3,12 @@
 from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
+from pydantic import JsonValue
 from starlette.concurrency import run_in_threadpool
 
-from store_server.api.context import directory_of, json_content, parse_json, read_body
+from store_server.api.context import check_fields, directory_of, json_content, limits_of, parse_json, read_body
 from store_server.api.models import DatasetDeclaration, DatasetInfo, DatasetList, FieldModel, RetentionModel
+from store_server.protocol.errors import InvalidInputError
 from store_server.protocol.retention import Retention
 from store_server.protocol.schema import Field
 from store_server.storage.dataset import Dataset
@@ -24,6 +26,7 @@ def _describe(dataset: Dataset) -> DatasetInfo:
     last_iteration = int(table.iterations.max(initial=UNSET))
     return DatasetInfo(
         name=settings.name,
+        uid=settings.uid,
         created=settings.created,
         fields=[FieldModel(**field.to_json()) for field in settings.fields or ()],
         max_steps=settings.max_steps,
@@ -43,6 +46,12 @@ def _describe(dataset: Dataset) -> DatasetInfo:
     )
 
 
+def _depth(value: JsonValue) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
 @router.get("")
 def list_datasets(request: Request) -> DatasetList:
     return DatasetList(datasets=[_describe(dataset) for dataset in directory_of(request).datasets()])
@@ -60,7 +69,7 @@ def get_dataset(name: str, request: Request) -> DatasetInfo:
 @router.put("/{name}", openapi_extra={"requestBody": {"content": json_content(DatasetDeclaration)}})
 async def declare_dataset(name: str, request: Request, response: Response) -> DatasetInfo:
     """Create a dataset, or replace its attributes or retention. A schema that differs from its own gets 409."""
-    body = parse_json(await read_body(request, _MAX_DECLARATION_BYTES), DatasetDeclaration)
+    body = parse_json(request, await read_body(request, _MAX_DECLARATION_BYTES), DatasetDeclaration)
     declaration = Declaration(
         fields=None if body.fields is None else tuple(Field.from_json(field.model_dump()) for field in body.fields),
         max_steps=body.max_steps,
@@ -68,6 +77,9 @@ async def declare_dataset(name: str, request: Request, response: Response) -> Da
         attrs=body.attrs,
         retention=None if body.retention is None else Retention(**body.retention.model_dump()),
     )
+    check_fields(request, declaration.fields or ())
+    if _depth(body.attrs) > (limit := limits_of(request).max_nesting):
+        raise InvalidInputError(f"attrs are nested {_depth(body.attrs)} deep; expected at most {limit}")
     dataset, is_new = await run_in_threadpool(directory_of(request).declare, name, declaration)
     response.status_code = 201 if is_new else 200
     return _describe(dataset)

@@ -1,6 +1,5 @@
 """Every failure leaves as the same JSON shape."""
 
-import errno
 import json
 import logging
 import sqlite3
@@ -14,6 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from store_server.protocol.errors import InvalidInputError, SpillwayError, StoreFullError
+from store_server.storage.space import REMEDY, is_disk_full
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +26,14 @@ def invalid_input(problems: Sequence[Mapping[str, Any]]) -> InvalidInputError:
     return InvalidInputError("; ".join(found))
 
 
-def error_response(error: SpillwayError, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps(error.to_json()), error.status, headers, "application/json")
+def error_response(error: SpillwayError) -> Response:
+    return Response(json.dumps(error.to_json()), error.status, _HEADERS.get(error.status), "application/json")
 
 
 async def _handle(request: Request, error: Exception) -> Response:
     match error:
         case SpillwayError():
-            if error.status >= 500:
+            if error.status == 500:
                 log.error("%s", error)
             return error_response(error)
         case RequestValidationError():
@@ -42,8 +44,8 @@ async def _handle(request: Request, error: Exception) -> Response:
             return Response(json.dumps(body), error.status_code, error.headers, "application/json")
         case ClientDisconnect():
             return error_response(InvalidInputError("the connection closed before the body was complete"))
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT) | sqlite3.Error(sqlite_errorcode=sqlite3.SQLITE_FULL):
-            return error_response(StoreFullError("the store's disk is full; delete data or set retention"))
+        case _ if is_disk_full(error):
+            return error_response(StoreFullError(f"the store's disk is full; {REMEDY}"))
     log.error("%s %s failed", request.method, request.url.path, exc_info=error)
     return error_response(SpillwayError(f"the store could not use its disk: {error}"))
 

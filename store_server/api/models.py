@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StrictInt
 
+from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS
+
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
 Label = Annotated[str, Field(min_length=1, max_length=256)]
@@ -53,6 +55,7 @@ class DatasetDeclaration(Strict):
 
 class DatasetInfo(BaseModel):
     name: str
+    uid: str = Field(description="Differs from that of any earlier dataset with this name.")
     created: float
     fields: list[FieldModel]
     max_steps: int | None
@@ -77,6 +80,7 @@ class DatasetList(BaseModel):
 
 class SegmentInfo(BaseModel):
     id: int
+    dataset_uid: str
     steps: int
     envs: int
     first_row: int
@@ -119,13 +123,17 @@ class PageQuery(FilterQuery):
 
 
 class ScopeQuery(FilterQuery):
-    segments: Annotated[list[Natural], BeforeValidator(_split_commas)] = []
+    segments: Annotated[list[Natural], Field(max_length=MAX_CHOSEN_SEGMENTS), BeforeValidator(_split_commas)] = []
     env_start: Natural | None = None
     env_stop: Natural | None = None
 
 
 class FieldsQuery(Strict):
     fields: list[str] = Field([], description="Fields or subtrees. The default is all but the per-segment fields.")
+
+
+class GatherQuery(FieldsQuery):
+    dataset_uid: str | None = Field(None, description="Gives 410 if the name now belongs to another dataset.")
 
 
 class MinibatchQuery(ScopeQuery, FieldsQuery):
@@ -144,7 +152,7 @@ class SnapshotInfo(BaseModel):
 
 
 class GatherBody(Strict):
-    rows: list[Annotated[StrictInt, Field(ge=0, lt=2**63)]]
+    rows: list[Annotated[StrictInt, Field(ge=0, lt=2**63)]] = Field(fail_fast=True)
 
 
 class ErrorDetail(BaseModel):

@@ -6,15 +6,28 @@ import zipfile
 import numpy as np
 
 from store_server.api.context import require_within
-from store_server.protocol.errors import InvalidInputError
+from store_server.protocol.errors import InvalidInputError, TooLargeError
 from store_server.protocol.frames import Frames, as_bytes, decompress_rows
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field, row_shape, segment_size
+from store_server.storage.column_cache import Claim
 from store_server.storage.ingest import Upload
 
+_LARGEST_READ = 2**22
 
-def read_upload(body: np.ndarray, per_segment: list[str], known: tuple[Field, ...], max_bytes: int) -> Upload:
-    arrays = _read_arrays(body, max_bytes)
+
+class _SmallReads(io.BytesIO):
+    """NumPy reads in small pieces. Only a list of countless entries, or a huge header, is read in a large one."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        require_within(size or 0, _LARGEST_READ, "a directory or header in the .npz")
+        return super().read(size)
+
+
+def read_upload(
+    body: np.ndarray, per_segment: list[str], known: tuple[Field, ...], max_bytes: int, claim: Claim
+) -> Upload:
+    arrays = _read_arrays(body, max_bytes, claim)
     for name in set(per_segment) - {name for name, _ in arrays}:
         raise InvalidInputError(f"per_segment names {name!r}, which is not in the .npz", field=name)
     known_by_name = {field.name: field for field in known}
@@ -26,18 +39,25 @@ def read_upload(body: np.ndarray, per_segment: list[str], known: tuple[Field, ..
     return Upload(steps, envs, columns)
 
 
-def _read_arrays(body: np.ndarray, max_bytes: int) -> list[tuple[str, np.ndarray]]:
+def _read_arrays(body: np.ndarray, max_bytes: int, claim: Claim) -> list[tuple[str, np.ndarray]]:
+    claim(len(body))
     # On a damaged archive, zipfile and NumPy raise a dozen unrelated exceptions.
     try:
-        archive = zipfile.ZipFile(io.BytesIO(body.data))
+        archive = zipfile.ZipFile(_SmallReads(body.data))
+    except TooLargeError:
+        raise
     except Exception as error:
         raise InvalidInputError(
             f"the body is not an .npz ({error}); write it with numpy.savez, and send it with curl's --data-binary"
         ) from None
-    require_within(sum(entry.file_size for entry in archive.infolist()), max_bytes, "the unpacked .npz")
+    unpacked = sum(entry.file_size for entry in archive.infolist())
+    require_within(unpacked, max_bytes, "the unpacked .npz")
+    claim(2 * unpacked)  # the arrays, and copies of them in the stored order
     arrays = []
     for entry in archive.infolist():
         name = entry.filename.removesuffix(".npy")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
+            raise InvalidInputError(f"field {name!r} is packed in a way that numpy.savez never uses", field=name)
         try:
             arrays.append((name, np.lib.format.read_array(archive.open(entry), allow_pickle=False)))
         except Exception as error:
@@ -51,7 +71,7 @@ def _describe(name: str, array: np.ndarray, per_segment: bool, known: Field | No
     if known:
         per_segment = per_segment or known.per_segment
         is_bits = known.dtype != known.stored_dtype.name and array.dtype == f"V{known.stored_dtype.itemsize}"
-        if is_bits or dtype == known.stored_dtype.name:
+        if known.shape == known.stored_shape and (is_bits or dtype == known.stored_dtype.name):
             dtype, key_impl = known.dtype, known.key_impl
     elif array.dtype.kind == "V" and array.dtype.names is None:
         raise InvalidInputError(

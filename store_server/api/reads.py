@@ -12,6 +12,7 @@ from store_server.api import npz
 from store_server.api.context import (
     BINARY_CONTENT,
     NPZ,
+    claim_of,
     directory_of,
     is_framed,
     json_content,
@@ -20,9 +21,9 @@ from store_server.api.context import (
     read_body,
     require_within,
 )
-from store_server.api.models import FieldsQuery, GatherBody, MinibatchQuery, ScopeQuery, SnapshotInfo
+from store_server.api.models import GatherBody, GatherQuery, MinibatchQuery, ScopeQuery, SnapshotInfo
 from store_server.protocol import message
-from store_server.protocol.errors import InvalidInputError
+from store_server.protocol.errors import GoneError, InvalidInputError
 from store_server.protocol.message import Buffer, Column
 from store_server.protocol.schema import Field, select_fields
 from store_server.sampling.snapshot import Scope, Snapshot
@@ -32,6 +33,8 @@ from store_server.storage.segment_table import Choice
 _ROWS_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": BINARY_CONTENT}}
 _GATHER_CONTENT = json_content(GatherBody) | {message.MEDIA_TYPE: BINARY_CONTENT[message.MEDIA_TYPE]}
 _BODY_BYTES_A_ROW = 24
+_WORKING_BYTES_A_ROW = 192  # index arrays, on the way from a position to a frame
+_SEND_BYTES = 2**22
 
 router = APIRouter(prefix="/v1/datasets/{name}", tags=["rows"])
 
@@ -45,8 +48,14 @@ class _PartsResponse(Response):
 
     async def __call__(self, scope: AsgiScope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for left, part in zip(reversed(range(len(self._parts))), self._parts, strict=True):
-            await send({"type": "http.response.body", "body": part, "more_body": left > 0})
+        # In slices, so that a slow reader is not taken for a stalled one.
+        pieces = [
+            memoryview(part)[start : start + _SEND_BYTES]
+            for part in self._parts
+            for start in range(0, len(part), _SEND_BYTES)
+        ]
+        for sent, piece in enumerate(pieces, 1):
+            await send({"type": "http.response.body", "body": piece, "more_body": sent < len(pieces)})
 
 
 def _chosen_fields(dataset: Dataset, names: list[str]) -> list[Field]:
@@ -59,12 +68,13 @@ def _chosen_fields(dataset: Dataset, names: list[str]) -> list[Field]:
 def _check_reply_size(request: Request, rows: int, fields: list[Field]) -> None:
     limits = limits_of(request)
     require_within(rows, limits.max_rows, "the reply", "rows")
-    limit = limits.max_decoded_bytes if is_framed(request, "accept") else limits.max_body_bytes
-    require_within(rows * sum(field.row_bytes for field in fields), limit, "the decoded reply")
+    decoded, framed = rows * sum(field.row_bytes for field in fields), is_framed(request, "accept")
+    require_within(decoded, limits.max_decoded_bytes if framed else limits.max_body_bytes, "the decoded reply")
+    claim_of(request)(rows * (_WORKING_BYTES_A_ROW + 8 * len(fields)) + (0 if framed else 3 * decoded))
 
 
 def _reply(request: Request, dataset: Dataset, rows: np.ndarray, fields: list[Field]) -> Response:
-    columns = [*dataset.gather(rows, fields), Column.of_row_ids(rows)]
+    columns = [*dataset.gather(rows, fields, claim_of(request)), Column.of_row_ids(rows)]
     if is_framed(request, "accept"):
         return _PartsResponse(message.encode(columns), message.MEDIA_TYPE)
     return _PartsResponse([npz.write(columns)], NPZ)
@@ -80,9 +90,11 @@ def _scope(query: ScopeQuery) -> Scope:
     responses=_ROWS_REPLY,
     openapi_extra={"requestBody": {"required": True, "content": _GATHER_CONTENT}},
 )
-async def gather(name: str, query: Annotated[FieldsQuery, Query()], request: Request) -> Response:
+async def gather(name: str, query: Annotated[GatherQuery, Query()], request: Request) -> Response:
     """The given rows, in the given order."""
     dataset = directory_of(request).get(name)
+    if query.dataset_uid not in (None, dataset.settings.uid):
+        raise GoneError(f"dataset {name!r} was deleted or lost since these rows were stored, and this is a new one")
     body = await read_body(request, 1024 + _BODY_BYTES_A_ROW * limits_of(request).max_rows)
 
     def read() -> Response:
@@ -92,7 +104,7 @@ async def gather(name: str, query: Annotated[FieldsQuery, Query()], request: Req
                 raise InvalidInputError(f"the body has {len(columns)} columns; expected only the row ids")
             rows = columns[0].row_ids()
         else:
-            rows = np.array(parse_json(body, GatherBody).rows, np.int64)
+            rows = np.array(parse_json(request, body, GatherBody).rows, np.int64)
         fields = _chosen_fields(dataset, query.fields)
         _check_reply_size(request, len(rows), fields)
         return _reply(request, dataset, rows, fields)
@@ -126,8 +138,10 @@ def minibatch(name: str, query: Annotated[MinibatchQuery, Query()], request: Req
 @router.post("/snapshots", status_code=201)
 def take_snapshot(name: str, query: Annotated[ScopeQuery, Query()], request: Request) -> SnapshotInfo:
     """Fix the chosen rows for an epoch, and hold off their eviction, before reading any."""
-    snapshot = Snapshot.take(directory_of(request).get(name), _scope(query))
-    snapshot.hold()
+    dataset = directory_of(request).get(name)
+    with dataset.unchanging():  # or an append could evict a segment between its choice and its hold
+        snapshot = Snapshot.take(dataset, _scope(query))
+        snapshot.hold()
     return SnapshotInfo(snapshot=snapshot.token, segments=len(snapshot.segment_ids), rows=snapshot.rows)
 
 

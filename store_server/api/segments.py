@@ -7,7 +7,16 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from store_server.api import npz
-from store_server.api.context import BINARY_CONTENT, directory_of, is_framed, limits_of, read_body, require_within
+from store_server.api.context import (
+    BINARY_CONTENT,
+    check_fields,
+    claim_of,
+    directory_of,
+    is_framed,
+    limits_of,
+    read_body,
+    require_within,
+)
 from store_server.api.models import AppendQuery, Label, Natural, PageQuery, SegmentInfo, SegmentPage
 from store_server.protocol import message
 from store_server.protocol.errors import require_int
@@ -22,7 +31,11 @@ router = APIRouter(prefix="/v1/datasets/{name}/segments", tags=["segments"])
 def _describe(dataset: Dataset, segment: Segment) -> SegmentInfo:
     schema = dataset.require_schema()
     return SegmentInfo(
-        **vars(segment), **vars(segment.origin), first_row=segment.id * schema.segment_rows, row_stride=schema.max_envs
+        **vars(segment),
+        **vars(segment.origin),
+        dataset_uid=dataset.settings.uid,
+        first_row=segment.id * schema.segment_rows,
+        row_stride=schema.max_envs,
     )
 
 
@@ -44,7 +57,7 @@ async def append_segment(
 
     A repeated `Idempotency-Key` gets 200 and the first segment's record, or 409 if the data differ.
     """
-    directory, limits = directory_of(request), limits_of(request)
+    directory, limits, claim = directory_of(request), limits_of(request), claim_of(request)
     origin = Origin(**query.model_dump(exclude={"per_segment"}), idempotency_key=idempotency_key)
     body = await read_body(request, limits.max_body_bytes)
 
@@ -54,9 +67,10 @@ async def append_segment(
         else:
             existing = directory.find(name)
             known = existing and existing.settings.fields
-            upload = npz.read_upload(body, query.per_segment, known or (), limits.max_body_bytes)
+            upload = npz.read_upload(body, query.per_segment, known or (), limits.max_body_bytes, claim)
+        check_fields(request, upload.fields)
         require_within(upload.raw_bytes, limits.max_decoded_bytes, "the decoded segment")
-        dataset, segment, is_new = directory.append(name, upload, origin)
+        dataset, segment, is_new = directory.append(name, upload, origin, claim)
         response.status_code = 201 if is_new else 200
         return _describe(dataset, segment)
 

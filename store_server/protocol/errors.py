@@ -23,6 +23,12 @@ class UnauthorizedError(SpillwayError):
     status, code = 401, "unauthorized"
 
 
+class ForbiddenError(SpillwayError):
+    """The token can only read, or the request came from a web page."""
+
+    status, code = 403, "forbidden"
+
+
 class NotFoundError(SpillwayError):
     """There is no such dataset or segment."""
 
@@ -59,6 +65,18 @@ class ChecksumError(SpillwayError):
     status, code = 400, "bad_checksum"
 
 
+class StalledError(SpillwayError):
+    """The request's body stopped coming."""
+
+    status, code = 408, "stalled"
+
+
+class BusyError(SpillwayError):
+    """The store has too much in flight just now."""
+
+    status, code = 429, "busy"
+
+
 class DamagedError(SpillwayError):
     """Stored data are missing or fail their checksum."""
 
@@ -72,7 +90,7 @@ class UnavailableError(SpillwayError):
 
 
 class StoreFullError(SpillwayError):
-    """The store's disk has no room."""
+    """The store is at its quota, or its disk has no room."""
 
     status, code = 507, "store_full"
 

@@ -14,7 +14,7 @@ from store_server.protocol.errors import InvalidInputError, require_int
 
 ROW_IDS = "_row"
 WIDE_ROW_BYTES = 256  # below this, a frame's header and index entry eat most of what compression saves
-MAX_FIELDS = 512
+MAX_CHOSEN_SEGMENTS = 4096  # their ids travel in a URL
 MAX_NAME_LENGTH = 256
 MAX_AXES = 16
 MAX_ROW_BYTES = 2**28
@@ -28,9 +28,15 @@ _NATIVE_DTYPES = (
 _BYTE_DTYPES = (
     *("int2", "int4", "uint2", "uint4", "float4_e2m1fn", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float6_e2m3fn", "float6_e3m2fn", "int1", "uint1"),
 )
-# Zarr readers and .npz do not know JAX's extra dtypes, so those are kept as their bits.
-STORED_DTYPES = {name: name for name in _NATIVE_DTYPES} | dict.fromkeys(_BYTE_DTYPES, "uint8") | {"bfloat16": "uint16"}
+_LONG_ITEMSIZES = {"float128": 16, "complex256": 32}  # kept as a last axis of bytes
+# Zarr readers know neither JAX's extra dtypes nor long doubles, so those are kept as their bits.
+STORED_DTYPES = {
+    **{name: name for name in _NATIVE_DTYPES},
+    **dict.fromkeys((*_BYTE_DTYPES, *_LONG_ITEMSIZES), "uint8"),
+    "bfloat16": "uint16",
+}
 
 KeyPath = tuple[str | int, ...]
 
@@ -78,7 +84,7 @@ class Field:
         path = (name,) if path is None else path
         require(
             isinstance(dtype, str) and dtype in STORED_DTYPES,
-            f"has dtype {dtype}; expected bool, an integer, or a float or complex type of up to 64 bits a part",
+            f"has dtype {dtype}; expected bool, an integer, a float or a complex type",
         )
         require(
             isinstance(shape, list | tuple)
@@ -97,7 +103,7 @@ class Field:
             key_impl is None or (isinstance(key_impl, str) and key_impl.isidentifier() and dtype == "uint32"),
             f"has key_impl {key_impl!r}; expected the name of a JAX generator, on uint32 data",
         )
-        itemsize = np.dtype(STORED_DTYPES[dtype]).itemsize
+        itemsize = _LONG_ITEMSIZES.get(dtype) or np.dtype(STORED_DTYPES[dtype]).itemsize
         require(
             math.prod(max(edge, 1) for edge in shape) * itemsize <= MAX_ROW_BYTES,
             f"has rows of shape {tuple(shape)}; a row may have at most {MAX_ROW_BYTES} bytes",
@@ -127,8 +133,12 @@ class Field:
         return np.dtype(STORED_DTYPES[self.dtype]).newbyteorder("<")
 
     @cached_property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape, _LONG_ITEMSIZES[self.dtype]) if self.dtype in _LONG_ITEMSIZES else self.shape
+
+    @cached_property
     def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.stored_dtype.itemsize
+        return math.prod(self.stored_shape) * self.stored_dtype.itemsize
 
     def leading_shape(self, steps: int, envs: int) -> tuple[int, ...]:
         return (envs,) if self.per_segment else (steps, envs)
@@ -137,8 +147,9 @@ class Field:
         return math.prod(self.leading_shape(steps, envs))
 
     def values(self, rows: np.ndarray) -> np.ndarray:
-        """`[count, row_bytes]` bytes seen as `[count, *shape]` in the stored dtype."""
-        return rows.reshape(-1).view(self.stored_dtype).reshape(len(rows), *self.shape)
+        """`[count, row_bytes]` bytes seen as `[count, *shape]`, or as their bits if NumPy lacks the dtype."""
+        dtype = self.dtype if self.dtype in _LONG_ITEMSIZES else self.stored_dtype
+        return rows.reshape(-1).view(dtype).reshape(len(rows), *self.shape)
 
     def describe(self) -> str:
         dtype = f"{self.key_impl} key data" if self.key_impl else self.dtype
@@ -260,8 +271,6 @@ class Schema:
 
 
 def _check_names(fields: Sequence[Field]) -> None:
-    if len(fields) > MAX_FIELDS:
-        raise InvalidInputError(f"there are {len(fields)} fields; expected at most {MAX_FIELDS}")
     for name, count in Counter(field.name for field in fields).items():
         if count > 1:
             raise InvalidInputError(f"{count} fields are named {name!r}; rename all but one", field=name)

@@ -31,10 +31,12 @@ CREATE INDEX IF NOT EXISTS live_segments ON segments (dataset, id) WHERE live;
 class Catalog:
     """One connection behind a lock. Rows of removed segments stay, so that ids and keys are never used twice."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self._lock = threading.Lock()
-        self._connection = sqlite3.connect(path, check_same_thread=False)
-        self._connection.executescript(f"PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; {_TABLES}")
+        uri = f"{path.as_uri()}?mode={'ro' if read_only else 'rwc'}"
+        self._connection = sqlite3.connect(uri, check_same_thread=False, uri=True)
+        if not read_only:
+            self._connection.executescript(f"PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; {_TABLES}")
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -44,6 +46,12 @@ class Catalog:
     def close(self) -> None:
         with self._lock:
             self._connection.close()
+
+    def check_integrity(self) -> None:
+        with self._transaction() as sql:
+            (finding,) = sql.execute("PRAGMA integrity_check(1)").fetchone()
+        if finding != "ok":
+            raise sqlite3.DatabaseError(finding)
 
     def datasets(self, *, deleted: bool = False) -> list[Settings]:
         with self._transaction() as sql:
@@ -56,6 +64,15 @@ class Catalog:
                 "INSERT OR REPLACE INTO datasets (uid, settings) VALUES (?, ?)",
                 (settings.uid, json.dumps(settings.to_json())),
             )
+
+    def restore_dataset(self, settings: Settings, segments: Iterable[Segment], next_segment: int) -> None:
+        self.save_dataset(settings)
+        with self._transaction() as sql:
+            for segment in segments:
+                _insert(sql, settings.uid, segment)
+            if next_segment:  # if the last segment is gone, a row must still keep its id from being used again
+                query = "INSERT OR IGNORE INTO segments VALUES (?, ?, 0, NULL, 'null')"
+                sql.execute(query, (settings.uid, next_segment - 1))
 
     def mark_deleted(self, uid: str) -> None:
         """The first half of deleting a dataset; start-up finishes the job after a crash."""
@@ -87,6 +104,10 @@ class Catalog:
         """Add a segment and remove others, all or nothing."""
         with self._transaction() as sql:
             if added:
-                row = (uid, added.id, added.origin.idempotency_key, json.dumps(added.to_json()))
-                sql.execute("INSERT INTO segments VALUES (?, ?, 1, ?, ?)", row)
+                _insert(sql, uid, added)
             sql.executemany("UPDATE segments SET live = 0 WHERE dataset = ? AND id = ?", ((uid, id) for id in removed))
+
+
+def _insert(sql: sqlite3.Connection, uid: str, segment: Segment) -> None:
+    row = uid, segment.id, segment.origin.idempotency_key, json.dumps(segment.to_json())
+    sql.execute("INSERT INTO segments VALUES (?, ?, 1, ?, ?)", row)

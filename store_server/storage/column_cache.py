@@ -14,6 +14,7 @@ from store_server.storage.segment_table import UNSET, find
 
 Rows = TypeVar("Rows", np.ndarray, Frames)
 OpenShard = Callable[[Field, int], pa.Buffer]
+Claim = Callable[[int], None]  # told of memory before it is allocated; raises to refuse
 
 _LONGEST_INLINE_VIEW = 12
 
@@ -51,20 +52,21 @@ class ColumnCache(Generic[Rows]):
             self._free(np.isin(self._resident, segments))
             self._reindex()
 
-    def read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> Rows:
+    def read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray, claim: Claim) -> Rows:
         """Row `i` is cell `cells[i]` of segment `segments[which[i]]`. `segments` has no repeats."""
         if len(segments) <= self._capacity:
-            return self._read(segments, which, cells)
+            return self._read(segments, which, cells, claim)
         order = np.argsort(which)
         firsts = range(0, len(segments), self._capacity)
         groups = np.split(order, np.searchsorted(which[order], firsts[1:]))
         parts = [
-            self._read(segments[first : first + self._capacity], which[group] - first, cells[group])
+            self._read(segments[first : first + self._capacity], which[group] - first, cells[group], claim)
             for first, group in zip(firsts, groups, strict=True)
         ]
+        claim(2 * sum(part.nbytes for part in parts))
         return self._merge(parts, np.argsort(order))
 
-    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> Rows:
+    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray, claim: Claim) -> Rows:
         raise NotImplementedError
 
     def _merge(self, parts: list[Rows], order: np.ndarray) -> Rows:
@@ -123,7 +125,8 @@ class NarrowColumn(ColumnCache[np.ndarray]):
         chunk = Frames(np.array([end - start], np.uint32), np.frombuffer(content, np.uint8)[start:end])
         decompress_rows(chunk, self._table[slot])
 
-    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray, claim: Claim) -> np.ndarray:
+        claim(len(cells) * self._field.row_bytes)
         with self._lock:
             slots = self._slots_for(segments)
             _, cell_count, row_bytes = self._table.shape
@@ -147,13 +150,15 @@ class WideColumn(ColumnCache[Frames]):
         self._table[slot] = shard.chunk_bounds(memoryview(content), self._table.shape[1] - 1)
         self._shards[slot] = content
 
-    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray) -> Frames:
+    def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray, claim: Claim) -> Frames:
         with self._lock:
             slots = self._slots_for(segments)
             at = (slots * self._table.shape[1])[which] + cells
             starts, ends = self._table.take(at), self._table.take(at + 1)
             shards = self._shards[slots].tolist()  # these references keep the maps alive past the lock
-        return _copy_spans(shards, which, starts, ends - starts)
+        sizes = ends - starts
+        claim(int(sizes.sum(dtype=np.int64)))
+        return _copy_spans(shards, which, starts, sizes)
 
     def _merge(self, parts: list[Frames], order: np.ndarray) -> Frames:
         joined = Frames.concatenate(parts)

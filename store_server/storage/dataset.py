@@ -4,8 +4,9 @@ import logging
 import sqlite3
 import threading
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,14 @@ from store_server.protocol.message import Column
 from store_server.protocol.schema import Field, Schema
 from store_server.storage import files, shard
 from store_server.storage.catalog import Catalog
+from store_server.storage.column_cache import Claim
 from store_server.storage.holds import Holds
 from store_server.storage.ingest import Upload, build_shards
+from store_server.storage.layout import Layout
 from store_server.storage.reader import CacheBudget, Reader
 from store_server.storage.records import Declaration, Origin, Segment, Settings
 from store_server.storage.segment_table import SegmentTable
+from store_server.storage.space import Space
 from store_server.storage.zarr_metadata import SEGMENTS_A_CHUNK
 from store_server.storage.zarr_tree import ZarrTree
 
@@ -31,8 +35,8 @@ log = logging.getLogger(__name__)
 class Resources:
     """What all datasets of a data directory share."""
 
-    zarr_root: Path
-    scratch: Path
+    layout: Layout
+    space: Space
     catalog: Catalog
     budget: CacheBudget
     hold_seconds: float
@@ -70,11 +74,12 @@ class Dataset:
         self._removed: list[int] = []
         self._published: tuple[Settings, SegmentTable] | None = None
         self._retention_is_due = True
+        self._publishing_fails = False
 
     def _adopt(self, settings: Settings) -> None:
         if self.schema is None:
             schema = settings.schema()
-            tree = ZarrTree(self._resources.zarr_root / settings.name, self._resources.scratch, schema)
+            tree = ZarrTree(self._resources.layout.zarr_root / settings.name, self._resources.layout.scratch, schema)
             tree.make_directories()
             self._reader = Reader(schema, self.open_shard, self._resources.budget) if schema else None
             self.tree, self.schema = tree, schema
@@ -104,13 +109,21 @@ class Dataset:
         facts["stored_bytes"] = sum(len(part) for parts in contents for part in parts)
 
         # Writing and syncing are slow and run beside other uploads; only naming the files waits its turn.
-        with files.staged(self._resources.scratch, contents) as paths, self._commit_lock:
+        with (
+            self._resources.space.room_for(facts["stored_bytes"]),
+            files.staged(self._resources.layout.scratch, contents) as paths,
+            self._commit_lock,
+        ):
             self._require_existence()
             if earlier := self._stored_before(upload, origin, digest):  # a retry may have overtaken this request
                 return earlier, False
             segment = Segment(self.table.next_id, origin, raw_bytes=upload.raw_bytes, **facts)
-            self.tree.place_shards(dict(zip(shards, paths, strict=True)), segment.id)
-            self._commit(segment)
+            try:
+                self.tree.place_shards(dict(zip(shards, paths, strict=True)), segment.id)
+                self._commit(segment)
+            except (OSError, sqlite3.Error):
+                self.tree.remove_shards(segment.id)
+                raise
         return segment, True
 
     def _stored_before(self, upload: Upload, origin: Origin, digest: str) -> Segment | None:
@@ -124,6 +137,10 @@ class Dataset:
         with self._commit_lock:
             self._commit(None, self.segment(segment_id))
         self.publish()
+
+    def unchanging(self) -> AbstractContextManager[object]:
+        """No segment comes or goes inside this."""
+        return self._commit_lock
 
     def release(self, holder: str) -> None:
         self.holds.release(holder)
@@ -143,8 +160,11 @@ class Dataset:
         if expired.any():
             gone |= expired & ~self.holds.covers(table.ids)
         removed = table.ids[gone].tolist()
-        if added or removed:
-            self._resources.catalog.commit(self.settings.uid, added, removed)
+        commit = partial(self._resources.catalog.commit, self.settings.uid, added, removed)
+        if added:
+            commit()
+        elif removed:
+            self._resources.space.even_if_full(commit)
         self._retention_is_due = bool((expired & ~gone).any())
         if added:
             self._segments[added.id] = added
@@ -161,7 +181,11 @@ class Dataset:
         try:
             self._publish()
         except (OSError, sqlite3.Error) as error:  # the data are safe, and the next call tries again
-            log.warning("could not update the Zarr metadata of %s: %s", self.settings.name, error)
+            if not self._publishing_fails:
+                log.warning("could not update the Zarr metadata of %s: %s", self.settings.name, error)
+            self._publishing_fails = True
+        else:
+            self._publishing_fails = False
 
     def _publish(self) -> None:
         with self._publish_lock:
@@ -187,7 +211,7 @@ class Dataset:
 
     def mark_deleted(self) -> None:
         with self._publish_lock, self._commit_lock:
-            self._resources.catalog.mark_deleted(self.settings.uid)
+            self._resources.space.even_if_full(partial(self._resources.catalog.mark_deleted, self.settings.uid))
             self._deleted = True
             self.table = SegmentTable.of([], self.table.next_id)
             self._segments.clear()
@@ -214,13 +238,16 @@ class Dataset:
             raise InvalidInputError(f"dataset {self.settings.name!r} has no rows yet")
         return self.schema
 
-    def gather(self, rows: np.ndarray, fields: list[Field]) -> list[Column]:
+    def gather(self, rows: np.ndarray, fields: list[Field], claim: Claim) -> list[Column]:
         self.require_schema()
         assert self._reader
-        return self._reader.gather(self.table, rows, fields)
+        return self._reader.gather(self.table, rows, fields, claim)
 
     def open_shard(self, field: Field, segment_id: int) -> pa.Buffer:
-        """The whole file, mapped, and checked against the catalog if this is its first read since start-up."""
+        """The whole file, mapped, and checked against the catalog.
+
+        A wide shard is hashed only at its first read after a start. Later, its last bytes show that it is whole.
+        """
         path = self.tree.shard_path(field, segment_id)
         try:
             with pa.memory_map(str(path)) as file:  # the map outlives the descriptor
@@ -228,9 +255,11 @@ class Dataset:
         except FileNotFoundError:
             content = None
         segment = self.segment(segment_id)  # after opening, so that an eviction is not taken for damage
-        unchecked = self._unchecked.get(segment_id, set())
-        if content is None or (
-            field.name in unchecked and not shard.is_intact(memoryview(content), segment.checksums[field.name])
+        unchecked, checksum = self._unchecked.get(segment_id, set()), segment.checksums[field.name]
+        if content is None or not (
+            shard.is_intact(memoryview(content), checksum)
+            if field.name in unchecked or not field.wide
+            else shard.stated_checksum(memoryview(content)) == checksum
         ):
             raise DamagedError(
                 f"segment {segment_id} of dataset {self.settings.name!r} is damaged: the shard of field {field.name!r} "

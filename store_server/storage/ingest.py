@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from store_server.protocol.errors import InvalidInputError
-from store_server.protocol.frames import Frames, as_bytes, check_frames, compress_rows, decompress_rows
+from store_server.protocol.frames import Frames, as_bytes, check_frames, compress_chunk, compress_rows, decompress_rows
 from store_server.protocol.message import Buffer, Column
 from store_server.protocol.schema import Field, Schema
 from store_server.storage import shard
@@ -80,6 +80,23 @@ def _hash_pieces(field: Field, piece_rows: int, rows: np.ndarray | Frames) -> by
     return b"".join(hashes)
 
 
+def working_bytes(upload: Upload, schema: Schema) -> int:
+    """At most how much memory it takes, beyond the upload itself, to check it and to build its shards."""
+    given = {column.field.name: column.rows for column in upload.columns}
+    total = 0
+    for field in schema.fields:
+        rows = given[field.name]
+        if isinstance(rows, Frames):
+            total += 128 * len(rows)  # walking the frames
+        if not field.wide:
+            total += 4 * schema.segment_bytes(field)  # decoded, padded, compressed and joined
+        else:
+            total += 48 * field.row_count(schema.max_steps, schema.max_envs)  # the index
+            total += 0 if isinstance(rows, Frames) else 2 * rows.nbytes + 256 * len(rows)
+    decoded_at_once = max(min(len(given[field.name]), _CORES) * field.row_bytes for field in schema.fields)
+    return total + max(decoded_at_once, min(upload.raw_bytes, _CORES * _PIECE_BYTES))
+
+
 def build_shards(upload: Upload, schema: Schema, record: dict[str, Any]) -> dict[str, tuple[list[Buffer], str]]:
     """Each field's file and checksum. A field with empty rows has no chunks, and so no file."""
     encoded = json.dumps(record, separators=(",", ":")).encode()
@@ -94,7 +111,7 @@ def build_shards(upload: Upload, schema: Schema, record: dict[str, Any]) -> dict
         if field.wide:
             frames = rows if isinstance(rows, Frames) else compress_rows(rows, _CORES)
         else:
-            frames, present = compress_rows(_padded_chunk(field, rows, present)), np.ones(1, bool)
+            frames, present = compress_chunk(_padded_chunk(field, rows, present)), np.ones(1, bool)
         shards[field.name] = shard.build(frames, present, encoded, field.name)
     return shards
 
@@ -103,7 +120,7 @@ def _padded_chunk(field: Field, rows: np.ndarray | Frames, present: np.ndarray) 
     if isinstance(rows, Frames):
         rows = decompress_rows(rows, np.empty((len(rows), field.row_bytes), np.uint8))
     if present.all():
-        return rows.reshape(1, -1)
-    chunk = as_bytes(np.full((present.size, *field.shape), fill_value(field), field.stored_dtype), present.size)
+        return rows
+    chunk = as_bytes(np.full((present.size, *field.stored_shape), fill_value(field), field.stored_dtype), present.size)
     chunk[present.reshape(-1)] = rows
-    return chunk.reshape(1, -1)
+    return chunk

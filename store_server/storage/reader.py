@@ -9,7 +9,7 @@ from store_server.protocol.errors import GoneError, InvalidInputError
 from store_server.protocol.frames import Frames
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field, Schema
-from store_server.storage.column_cache import ColumnCache, NarrowColumn, OpenShard, WideColumn
+from store_server.storage.column_cache import Claim, ColumnCache, NarrowColumn, OpenShard, WideColumn
 from store_server.storage.segment_table import UNSET, SegmentTable, find
 
 
@@ -32,6 +32,10 @@ class CacheBudget:
                 del self._usage[cleared[-1]]
         for other in cleared:
             other.clear()
+
+    def release(self, reader: "Reader") -> None:
+        with self._lock:
+            self._usage.pop(reader, None)
 
     def _is_exceeded(self) -> bool:
         nbytes, maps = map(sum, zip(*self._usage.values(), strict=True))
@@ -66,20 +70,20 @@ class Reader:
     def _cell_count(self, field: Field) -> int:
         return field.row_count(self._schema.max_steps, self._schema.max_envs)
 
-    def gather(self, table: SegmentTable, rows: np.ndarray, fields: list[Field]) -> list[Column]:
+    def gather(self, table: SegmentTable, rows: np.ndarray, fields: list[Field], claim: Claim) -> list[Column]:
         """Wide fields come as their stored frames. A per-segment field gives the value for each row's env."""
         places = self._locate(table, rows)
         try:
-            return [Column(field, self._read(field, places)) for field in fields]
+            return [Column(field, self._read(field, places, claim)) for field in fields]
         finally:
             columns = self._columns.values()
             self._budget.charge(self, sum(column.nbytes for column in columns), sum(column.maps for column in columns))
 
-    def _read(self, field: Field, places: _Places) -> np.ndarray | Frames:
+    def _read(self, field: Field, places: _Places, claim: Claim) -> np.ndarray | Frames:
         if not field.row_bytes or not len(places.cells):
             return np.empty((len(places.cells), field.row_bytes), np.uint8)
         cells = places.envs if field.per_segment else places.cells
-        return self._columns[field.name].read(places.segments, places.which, cells)
+        return self._columns[field.name].read(places.segments, places.which, cells, claim)
 
     def _locate(self, table: SegmentTable, rows: np.ndarray) -> _Places:
         segment_of_row, cells = np.divmod(rows, self._schema.segment_rows)
@@ -109,6 +113,7 @@ class Reader:
             column.forget(segments)
 
     def clear(self) -> None:
+        self._budget.release(self)
         for column in self._columns.values():
             column.clear()
 

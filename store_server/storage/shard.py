@@ -43,9 +43,18 @@ def build(frames: Frames, present: np.ndarray, record: bytes, field: str) -> tup
     return [*parts, checksum.digest()], checksum.hexdigest()
 
 
+def stated_checksum(content: memoryview) -> str:
+    return content[-_CHECKSUM_BYTES:].hex()
+
+
 def is_intact(content: memoryview, checksum: str) -> bool:
-    body, trailer = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    return trailer.hex() == checksum == xxhash.xxh3_64_hexdigest(body)
+    return stated_checksum(content) == checksum == xxhash.xxh3_64_hexdigest(content[:-_CHECKSUM_BYTES])
+
+
+def record_in(content: memoryview) -> bytes:
+    end = len(content) - _CHECKSUM_BYTES - 4
+    (length,) = struct.unpack_from("<I", content, end)
+    return bytes(content[end - length : end])
 
 
 def chunk_bounds(content: memoryview, chunks: int) -> np.ndarray:

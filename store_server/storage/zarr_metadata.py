@@ -53,7 +53,7 @@ def array_names(fields: Sequence[Field]) -> dict[str, str]:
 
 
 def chunk_key(field: Field, segment: int) -> str:
-    return f"c.{segment}" + ".0" * (len(field.leading_shape(1, 1)) + len(field.shape))
+    return f"c.{segment}" + ".0" * (len(field.leading_shape(1, 1)) + len(field.stored_shape))
 
 
 def fill_value(field: Field) -> Any:
@@ -65,7 +65,7 @@ def fill_value(field: Field) -> Any:
 
 def field_array(field: Field, array_name: str, schema: Schema, segments: int) -> dict[str, Any]:
     leading = field.leading_shape(schema.max_steps, schema.max_envs)
-    row = [max(edge, 1) for edge in field.shape]
+    row = [max(edge, 1) for edge in field.stored_shape]
     sharding = {
         "chunk_shape": [1, *([1] * len(leading) if field.wide else leading), *row],
         "codecs": _CHUNK_CODECS,
@@ -74,7 +74,7 @@ def field_array(field: Field, array_name: str, schema: Schema, segments: int) ->
     }
     attributes = {"field": field.name, "field_dtype": field.dtype}
     return _array(
-        shape=[segments, *leading, *field.shape],
+        shape=[segments, *leading, *field.stored_shape],
         dtype=field.stored_dtype.name,
         chunk_shape=[1, *leading, *row],
         fill={"f": "NaN", "c": ["NaN", "NaN"]}.get(field.stored_dtype.kind, fill_value(field)),

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from store_server.protocol.errors import DamagedError
-from store_server.protocol.frames import as_bytes, compress_rows
+from store_server.protocol.frames import as_bytes, compress_chunk
 from store_server.protocol.schema import Field, Schema
 from store_server.storage import files, zarr_metadata
+from store_server.storage.layout import REBUILD_ADVICE
 from store_server.storage.records import Settings
 from store_server.storage.segment_table import SegmentTable
 from store_server.storage.zarr_metadata import DOCUMENT, FORMAT_VERSION, SEGMENT_ARRAYS, SEGMENTS_A_CHUNK
@@ -23,7 +25,7 @@ class ZarrTree:
         self._scratch = scratch
         self._schema = schema
         self._fields = schema.fields if schema else ()
-        self._sharded = [field for field in self._fields if field.row_bytes]
+        self.sharded_fields = [field for field in self._fields if field.row_bytes]
         self.array_names = zarr_metadata.array_names(self._fields)
 
     def make_directories(self) -> None:
@@ -38,33 +40,52 @@ class ZarrTree:
 
     def shard_at(self, array: str, key: str) -> tuple[Field, int] | None:
         """The field and segment whose shard would have this array and chunk key."""
-        for field in self._sharded:
+        for field in self.sharded_fields:
             if self.array_names[field.name] == array and (segment := _segment_of(field, key)) is not None:
                 return field, segment
         return None
 
     def place_shards(self, staged: dict[str, Path], segment: int) -> None:
         """Move synced files, by field name, to their final names for good."""
-        targets = [staged[field.name].replace(self.shard_path(field, segment)) for field in self._sharded]
+        targets = [staged[field.name].replace(self.shard_path(field, segment)) for field in self.sharded_fields]
         for target in targets:
             files.sync(target.parent)
 
     def remove_shards(self, segment: int) -> None:
-        for field in self._sharded:
+        for field in self.sharded_fields:
             self.shard_path(field, segment).unlink(missing_ok=True)
+
+    def segments_on_disk(self) -> set[int]:
+        """Those that have at least one shard."""
+        folders = {field: self.path / self.array_names[field.name] for field in self.sharded_fields}
+        found = {
+            _segment_of(field, key)
+            for field, folder in folders.items()
+            if folder.is_dir()
+            for key in os.listdir(folder)  # noqa: PTH208 (a Path each is slow)
+        }
+        return {segment for segment in found if segment is not None}
+
+    def segments_shown(self, length: int) -> set[int] | None:
+        """Those of the first `length` that readers were last told are present, or None if that is unreadable."""
+        try:
+            chunks = [
+                zstandard.decompress((self.path / "segment_present" / f"c.{chunk}").read_bytes())
+                for chunk in range(-(-length // SEGMENTS_A_CHUNK))
+            ]
+        except (OSError, zstandard.ZstdError):
+            return None
+        return set(np.flatnonzero(np.frombuffer(b"".join(chunks), bool)[:length]).tolist())
 
     def remove_leftovers(self, live: Container[int], next_id: int) -> None:
         """Remove the shards of evicted segments, and of the one commit that a crash can have cut short."""
-        found = {
-            _segment_of(field, key)
-            for field in self._sharded
-            for key in os.listdir(self.path / self.array_names[field.name])  # noqa: PTH208 (a Path each is slow)
-        }
-        leftovers = [segment for segment in found if segment is not None and segment not in live]
-        if leftovers and max(leftovers) > next_id:
+        leftovers = [segment for segment in self.segments_on_disk() if segment not in live]
+        unknown = [segment for segment in leftovers if segment >= next_id]
+        # A commit that was cut short has the next id, and was never shown to readers.
+        if unknown and (unknown != [next_id] or next_id in (self.segments_shown(next_id + 1) or ())):
             raise DamagedError(
                 f"{self.path} has segment {max(leftovers)}, which the catalog has never seen: the catalog is older "
-                "than the data. Put the current catalog back"
+                f"than the data; {REBUILD_ADVICE}"
             )
         for segment in leftovers:
             self.remove_shards(segment)
@@ -96,7 +117,7 @@ class ZarrTree:
         for (name, (dtype, fill)), column in zip(SEGMENT_ARRAYS.items(), columns, strict=True):
             values = np.full(SEGMENTS_A_CHUNK, fill, dtype)
             values[inside.ids % SEGMENTS_A_CHUNK] = column
-            content = compress_rows(as_bytes(values, 1)).data.tobytes()
+            content = compress_chunk(as_bytes(values, 1)).data.tobytes()
             files.replace(self.path / name / f"c.{chunk}", content, self._scratch)
 
 

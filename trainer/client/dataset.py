@@ -16,7 +16,7 @@ from store_server.protocol.errors import (
     require_int,
 )
 from store_server.protocol.message import Buffer, Column
-from store_server.protocol.schema import Field, Schema, check_dataset_name, select_fields
+from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS, Field, Schema, check_dataset_name, select_fields
 from trainer.client.batches import Batch, assemble
 from trainer.client.codecs import codec_for
 from trainer.client.codecs.interface import Codec
@@ -58,8 +58,9 @@ class Dataset:
         rows = np.asarray(rows)
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise InvalidInputError(f"rows must be a flat list of integers, not {rows.dtype} of shape {rows.shape}")
-        codec, chosen = _codec(device), self._select(self.info(), fields)
-        return self._assemble(self._gather(rows, [field.name for field in chosen]), codec)
+        codec, info = _codec(device), self.info()
+        self._select(info, fields)
+        return self._assemble(self._gather(rows, fields, info["uid"]), codec)
 
     def minibatches(
         self,
@@ -93,7 +94,7 @@ class Dataset:
         codec, info = _codec(device), self.info()
         chosen = self._select(info, fields)
         snapshot = self._transport.json("POST", f"{self._path}/snapshots", scope)
-        query |= {"snapshot": snapshot["snapshot"], "fields": [field.name for field in chosen]}
+        query |= {"snapshot": snapshot["snapshot"], "fields": fields}
         row_bytes = sum(field.row_bytes for field in chosen)
         a_piece = minibatches_a_piece(size, row_bytes)
         a_request = pieces_a_request(a_piece * size, row_bytes, info["compression_ratio"] or 1)
@@ -179,9 +180,9 @@ class Dataset:
     def _upload(self, origin: dict[str, Any], key: str, parts: Sequence[Buffer]) -> dict[str, Any]:
         return self._transport.upload(f"{self._path}/segments", origin, parts, key)
 
-    def _gather(self, rows: np.ndarray, fields: list[str]) -> list[Column]:
+    def _gather(self, rows: np.ndarray, fields: str | Sequence[str] | None, uid: str) -> list[Column]:
         body = message.encode([Column.of_row_ids(rows)])
-        return self._transport.columns("POST", f"{self._path}/gather", {"fields": fields}, body)
+        return self._transport.columns("POST", f"{self._path}/gather", {"fields": fields, "dataset_uid": uid}, body)
 
 
 def _codec(device: Any) -> Codec:
@@ -199,8 +200,10 @@ def _scope(
     if iteration is not None:
         scope["iteration"] = require_int("iteration", iteration)
     if segments is not None:
-        if not len(segments):
-            raise InvalidInputError("segments is empty; expected at least one id, or None for all")
+        if not 0 < len(segments) <= MAX_CHOSEN_SEGMENTS:
+            raise InvalidInputError(
+                f"segments has {len(segments)} ids; expected 1 to {MAX_CHOSEN_SEGMENTS}, or None for all"
+            )
         scope["segments"] = ",".join(str(require_int("a segment id", segment)) for segment in segments)
     if envs is not None:
         if not isinstance(envs, range) or envs.step != 1:

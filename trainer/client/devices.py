@@ -46,8 +46,12 @@ def through_pinned(array: np.ndarray, device: Device) -> jax.Array:
     return jax.device_put(pinned, SingleDeviceSharding(device, memory_kind="device"))
 
 
-def require_lossless_integers(name: str, array: np.ndarray) -> None:
-    """Unless 64-bit mode is on, JAX cuts 64-bit integers to 32 bits without a word."""
+def require_representable(name: str, array: np.ndarray) -> None:
+    """JAX has no long doubles and, unless 64-bit mode is on, cuts 64-bit integers to 32 bits without a word."""
+    if array.dtype.name in ("float128", "complex256"):
+        raise InvalidInputError(
+            f"field {name!r} is {array.dtype}, which JAX lacks; read it without device=", field=name
+        )
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and dtype != array.dtype and (array.astype(dtype) != array).any():
         raise InvalidInputError(

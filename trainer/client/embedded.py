@@ -19,9 +19,10 @@ class EmbeddedStore:
     def __init__(self, data: str | os.PathLike[str] | None, token: str | None) -> None:
         path = Path(tempfile.mkdtemp(prefix="spillway-") if data is None else data)
         arguments = [str(os.getpid()), str(path), "temporary" if data is None else "kept"]
+        tokens = {"SPILLWAY_TOKEN": token or "", "SPILLWAY_READ_TOKEN": ""}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "store_server.embedded", *arguments],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "SPILLWAY_TOKEN": token or ""},
+            env=os.environ | tokens | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

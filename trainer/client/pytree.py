@@ -10,7 +10,7 @@ from typing import Any
 from store_server.protocol.errors import InvalidInputError
 from store_server.protocol.schema import KeyPath, field_name
 
-_MAX_DEPTH = 32
+_MAX_DEPTH = 128  # against a tree that contains itself; the store has a limit of its own
 
 Key = str | int
 Rebuild = Callable[[list[Any]], Any]

@@ -20,6 +20,7 @@ from store_server.protocol.errors import (
     ChecksumError,
     InvalidInputError,
     SpillwayError,
+    StoreFullError,
     UnavailableError,
     error_from_json,
 )
@@ -28,7 +29,7 @@ from store_server.protocol.message import Buffer, Column
 Reply = TypeVar("Reply")
 Query = Mapping[str, Any]
 
-_RETRIED_STATUSES = {429, 502, 503, 504}
+_RETRIED_STATUSES = {408, 429, 502, 503, 504, 507}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
@@ -39,8 +40,8 @@ class Transport:
         try:
             parts = urlsplit(url.strip())
             self._address = parts.hostname or "", parts.port
-        except ValueError as error:
-            raise InvalidInputError(f"store URL {url!r} is not valid: {error}") from None
+        except ValueError:  # the URL is not quoted, since it may hold a secret
+            raise InvalidInputError("the store URL has no valid host and port") from None
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.username:
             raise InvalidInputError("the store URL must look like http://127.0.0.1:8750, with no user name or query")
         if token and not (token.isascii() and token.isprintable()):
@@ -79,6 +80,10 @@ class Transport:
             for connection in self._busy:
                 with suppress(OSError, AttributeError):  # its thread may have closed it just now
                     connection.sock.shutdown(socket.SHUT_RDWR)
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        with self._lock:
             while self._idle:
                 self._idle.pop().close()
 
@@ -97,9 +102,10 @@ class Transport:
         headers = self._headers | headers | {"Content-Length": str(sum(map(len, parts)))}
         timeout = self._timeout if timeout is None else timeout
         deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
+        patience = timeout / 4  # a connection can die silently, so one attempt must not use up all the time
         while not self._closed.is_set():
             try:
-                status, body = self._exchange(method, target, parts, headers, timeout)
+                status, body = self._exchange(method, target, parts, headers, patience)
                 if status < 300:
                     return parse(body)
                 cause: Exception = self._error_in(status, body)
@@ -107,7 +113,12 @@ class Transport:
                     raise cause
             except (OSError, http.client.HTTPException, ChecksumError) as error:
                 cause = error
+                self._drop_idle()  # they have probably gone the same way
+            if isinstance(cause, TimeoutError):
+                patience = max(patience, deadline - time.monotonic())  # in case the store is only slow
             if time.monotonic() >= deadline:
+                if isinstance(cause, StoreFullError):
+                    raise cause
                 raise UnavailableError(
                     f"the store at {self.url} has not answered for {timeout:g} s: {cause}"
                 ) from cause

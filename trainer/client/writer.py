@@ -3,12 +3,13 @@
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from store_server.protocol import message
-from store_server.protocol.errors import InvalidInputError, require_int
+from store_server.protocol.errors import InvalidInputError, SpillwayError, require_int
 from store_server.protocol.message import Buffer, Column
 from store_server.protocol.schema import Field, Schema, segment_size
 from trainer.client import leaves
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from trainer.client.dataset import Dataset
 
 DEFAULT_PENDING_BYTES = 2**29
+_PUBLISH_SECONDS = 5
 _MAX_LABEL_LENGTH = 240  # the store allows 256, and a split segment's key gets a suffix
 
 
@@ -104,7 +106,8 @@ class Writer:
         try:
             self.flush()
             if self._schema:
-                self._dataset._info_if_exists()
+                with suppress(SpillwayError):  # everything is stored, and the tree catches up by itself
+                    self._dataset._transport.json("GET", self._dataset._path, timeout=_PUBLISH_SECONDS)
         finally:
             self._abandon()
 

@@ -87,6 +87,7 @@ class StoreStorage:
         self._writer.next_iteration = self._iteration + 1
         self._records: list[Future[dict[str, Any]]] = []
         self._first_rows = np.empty(0, np.int64)
+        self._uid = ""
 
     def add(self, segment: Any) -> None:
         with self._reporting():
@@ -95,6 +96,7 @@ class StoreStorage:
     def finish(self) -> None:
         with self._reporting():
             records = [record.result() for record in self._records]
+        self._uid = records[0]["dataset_uid"]  # if the store has lost its data since, row ids mean something else
         self.compression_ratio = records[0]["raw_bytes"] / records[0]["stored_bytes"]
         self._first_rows = np.concatenate(
             [record["first_row"] + record["row_stride"] * np.arange(record["steps"]) for record in records]
@@ -111,4 +113,4 @@ class StoreStorage:
             raise
 
     def fetch(self, steps: np.ndarray, envs: np.ndarray, names: list[str]) -> list[Column]:
-        return self._dataset._gather(self._first_rows[steps] + envs, names)[:-1]
+        return self._dataset._gather(self._first_rows[steps] + envs, names, self._uid)[:-1]

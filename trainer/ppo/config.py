@@ -28,6 +28,8 @@ class PpoConfig:
     """Where observations wait between the rollout and the update."""
     store: str | None = None
     """The store's URL. The default is SPILLWAY_URL, or else a child process with its data under --out."""
+    store_timeout: int = 120
+    """Seconds to wait for a store that is down or full before giving up."""
     dataset: str | None = None
     """A name for the new dataset. The default is made from the environment and the time."""
     retain: int | Literal["all"] = 2
@@ -65,7 +67,7 @@ class PpoConfig:
     def __post_init__(self) -> None:
         require_int("--seed", self.seed, 0, 2**32 - 1)
         counts = ("total_steps", "num_envs", "num_steps", "retain", "segment_steps", "epochs", "num_minibatches")
-        for name in (*counts, "micro_batch_size"):
+        for name in (*counts, "micro_batch_size", "store_timeout"):
             if getattr(self, name) not in (None, "all"):
                 require_int(_flag(name), getattr(self, name), 1)
         for size in self.hidden_sizes:

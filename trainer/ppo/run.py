@@ -35,7 +35,9 @@ def train(config: PpoConfig) -> tuple[dict[str, Any], Path]:
         storage: Any = config.storage
         if storage == "store":
             url = config.store if config.store is not None else os.environ.get("SPILLWAY_URL") or None
-            store = stack.enter_context(Store(url) if url is not None else Store(data=out / "store"))
+            store = stack.enter_context(
+                Store(url, data=out / "store" if url is None else None, timeout=config.store_timeout)
+            )
             storage = _new_dataset(store, name, config, settings)
         out.mkdir(parents=True, exist_ok=True)  # now, so that a folder that cannot be written costs no training
         summary |= _loop(Ppo(config, envs, storage), config)

@@ -49,9 +49,9 @@ class CpuCodec:
         values = typed(field, _decompress(rows, field.row_bytes) if isinstance(rows, Frames) else rows.copy())
         if self._device is None:
             return values
-        from trainer.client.devices import require_lossless_integers, to_device
+        from trainer.client.devices import require_representable, to_device
 
-        require_lossless_integers(field.name, values)
+        require_representable(field.name, values)
         return to_device(values, self._device)
 
 

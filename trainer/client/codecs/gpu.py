@@ -34,6 +34,8 @@ class GpuCodec:
     def _handles(field: Field) -> bool:
         # JAX packs dtypes of less than a byte, and narrows 64-bit ones, so their device bytes are not the stored ones.
         dtype = np.dtype(field.dtype)
+        if field.stored_shape != field.shape:
+            return False
         same_bytes = jax.dtypes.canonicalize_dtype(dtype) == dtype and jax.dtypes.itemsize_bits(dtype) >= 8
         return field.wide and field.row_bytes <= _LARGEST_ROW and same_bytes
 

@@ -1,0 +1,60 @@
+"""The files of a data directory, and the checks that come before changing any of them."""
+
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from store_server.protocol.errors import ConflictError, DamagedError
+from store_server.storage import files
+from store_server.storage.zarr_metadata import FORMAT_VERSION
+
+REBUILD_ADVICE = "put the catalog back, or run `spillway-store verify --rebuild-catalog`"
+
+
+class Layout:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.marker = self.path / "spillway.json"
+        self.catalog = self.path / "catalog.sqlite"
+        self.zarr_root = self.path / "zarr"
+        self.scratch = self.path / "spillway.tmp"
+        self.reserve = self.path / "spillway.reserve"
+
+    def check_format(self) -> None:
+        if not self.marker.exists():
+            return
+        try:
+            version = json.loads(self.marker.read_bytes())["format"]
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(f'{self.marker} is damaged; expected the likes of {{"format": 1}}') from None
+        if version != FORMAT_VERSION:
+            raise ConflictError(
+                f"{self.path} has format {version}, and this version reads format {FORMAT_VERSION}; upgrade Spillway"
+            )
+
+    def check_catalog(self) -> None:
+        """With a new, empty catalog, the data would seem to have vanished."""
+        has_catalog = self.catalog.exists() and self.catalog.stat().st_size
+        if not has_catalog and self.zarr_root.exists() and any(self.zarr_root.iterdir()):
+            raise DamagedError(f"{self.path} has data in zarr/ but no {self.catalog.name}; {REBUILD_ADVICE}")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only process that changes the directory, creating it if need be."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / "spillway.lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConflictError(f"another store is using {self.path}; stop it, or connect to it") from None
+            self.reserve.unlink(missing_ok=True)  # so that starting works on a full disk
+            self.zarr_root.mkdir(exist_ok=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir()
+            if not self.marker.exists():
+                files.replace(self.marker, json.dumps({"format": FORMAT_VERSION}).encode(), self.scratch, durable=True)
+                files.sync(self.path.parent)
+            yield
