@@ -13,7 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # The developer's own store must not be touched, and child trainers need room on the GPU.
-for variable in ("SPILLWAY_URL", "SPILLWAY_TOKEN"):
+for variable in ("SPILLWAY_URL", "SPILLWAY_TOKEN", "SPILLWAY_READ_TOKEN"):
     os.environ.pop(variable, None)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
@@ -24,6 +24,7 @@ def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("store"))
     yield server
     server.stop()
+    assert "Traceback" not in server.log.read_text(), server.log.read_text()
 
 
 @pytest.fixture

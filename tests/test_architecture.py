@@ -46,7 +46,17 @@ def test_a_layer_imports_only_those_below_it(folder, package, allowed):
 
 
 def test_the_public_names():
-    errors = ["Conflict", "Damaged", "Gone", "InvalidInput", "NotFound", "StoreFull", "TooLarge", "Unauthorized"]
+    errors = [
+        "Conflict",
+        "Damaged",
+        "Forbidden",
+        "Gone",
+        "InvalidInput",
+        "NotFound",
+        "StoreFull",
+        "TooLarge",
+        "Unauthorized",
+    ]
     errors = {f"{name}Error" for name in (*errors, "Unavailable", "Spillway")}
     assert set(trainer.__all__) == errors | {"Batch", "Dataset", "Retention", "Store", "Writer"}
     assert all(issubclass(getattr(trainer, name), trainer.SpillwayError) for name in errors)

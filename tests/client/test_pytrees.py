@@ -137,7 +137,7 @@ def test_any_array_comes_back_bit_for_bit(server, dtype, shape, layout, field):
         given_array = np.asfortranarray(expected)
     elif layout == "reversed":
         given_array = expected[::-1].copy()[::-1]
-    elif layout == "big-endian" and STORED_DTYPES[dtype] == dtype:
+    elif layout == "big-endian" and expected.dtype.type.__module__ == "numpy":
         given_array = expected.byteswap().view(expected.dtype.newbyteorder(">"))
     with Store(server.url) as store:
         dataset = store.dataset("any-array")

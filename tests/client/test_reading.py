@@ -109,7 +109,7 @@ def test_a_background_failure_is_raised_in_the_loop(filled, one_a_request):
         (lambda dataset: dataset.minibatches(0), "size must be"),
         (lambda dataset: dataset.minibatches(4, seed=-1), "seed must be"),
         (lambda dataset: dataset.minibatches(4, iteration=7), "no rows with iteration=7"),
-        (lambda dataset: dataset.minibatches(4, segments=[]), "segments is empty"),
+        (lambda dataset: dataset.minibatches(4, segments=[]), "segments has 0 ids"),
         (lambda dataset: dataset.minibatches(4, envs=[0, 2]), "envs must be a range"),
         (lambda dataset: dataset.minibatches(4, fields=["ob"]), "no field 'ob'"),
         (lambda dataset: dataset.minibatches(4, device="abacus"), "no device 'abacus'"),

@@ -1,3 +1,4 @@
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -91,6 +92,21 @@ def test_retries_neither_lose_nor_double(behind_proxy, proxy, rest):
             writer.add(segment(tag))
     assert not to_come
     assert tags_in(rest) == [0, 1, 2, 3]
+
+
+def test_a_connection_that_goes_silent_is_replaced(proxy, name, rest):
+    to_come = proxy.fail("/segments", "withhold reply")
+    with Store(proxy.url, timeout=6) as store, store.dataset(name).writer() as writer:
+        writer.add(segment(0))
+    assert (to_come, tags_in(rest)) == ([], [0])
+
+
+def test_a_frozen_store_is_an_error_and_not_a_hang(start_server):
+    server = start_server()
+    with Store(server.url, timeout=1) as store:
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(UnavailableError, match="timed out"):
+            store.datasets()
 
 
 def test_a_writer_rides_out_a_restart(start_server):

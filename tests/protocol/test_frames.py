@@ -1,11 +1,16 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import zstandard
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from store_server.protocol.errors import InvalidInputError
 from store_server.protocol.frames import Frames, as_bytes, check_frames, compress_rows, decompress_rows
+from store_server.protocol.message import Column
+from store_server.protocol.schema import Field
+from store_server.storage.ingest import Upload, check_and_digest
 
 
 def frames_of(*frames):
@@ -60,3 +65,16 @@ def test_rows_are_little_endian_and_row_major(dtype):
     array = np.asfortranarray(np.arange(24).reshape(2, 3, 4).astype(dtype))
     expected = np.arange(24).astype(np.dtype(dtype).newbyteorder("<"))
     assert as_bytes(array, 6).tobytes() == expected.tobytes()
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), max_size=3), st.integers(-3, 3))
+def test_whatever_the_store_accepts_is_exactly_one_row_to_stock_zstd(changes, resize):
+    frame = bytearray(zstandard.compress(bytes(range(9)) * 40 + b"end"))
+    for position, value in changes:
+        frame[position % len(frame)] = value
+    frame = bytes(frame[: len(frame) + min(resize, 0)]) + bytes(max(resize, 0))
+    with suppress(InvalidInputError):
+        check_and_digest(Upload(1, 1, [Column(Field.create("x", "uint8", (363,)), frames_of(frame))]))
+        decoder = zstandard.ZstdDecompressor().decompressobj()
+        assert (len(decoder.decompress(frame)), decoder.eof, decoder.unused_data) == (363, True, b"")

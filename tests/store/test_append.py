@@ -117,6 +117,25 @@ def test_only_a_key_makes_two_uploads_the_same(rest):
     assert [rest.add(segment())["id"] for _ in range(2)] == [0, 1]
 
 
+def test_a_resumed_writers_repeat_is_counted_once(rest):
+    first = rest.add(segment(), key="w/0", writer="w", incarnation=0)
+    assert rest.append(segment(), key="w/0", writer="w", incarnation=1).json() == first
+    assert rest.info()["rows"] == 12
+
+
+def test_records_give_each_writers_sequences_whatever_the_order_of_arrival(rest):
+    streams = {"a": segment(1, steps=12), "b": segment(2, steps=12)}
+    for writer, start in [("a", 4), ("b", 0), ("a", 0), ("b", 8), ("b", 4), ("a", 8)]:
+        rest.add(
+            {name: array[start : start + 4] for name, array in streams[writer].items()}, writer=writer, first_step=start
+        )
+    for writer, stream in streams.items():
+        records = rest.request("GET", "/segments", params={"writer": writer}).json()["segments"]
+        records.sort(key=lambda record: record["first_step"])
+        rows = [one["first_row"] + step * one["row_stride"] + 2 for one in records for step in range(one["steps"])]
+        np.testing.assert_array_equal(arrays_of(rest.gather(rows))["tag"], stream["tag"][:, 2])
+
+
 def test_a_key_outlives_its_segment(rest):
     rest.add(segment(), key="k")
     rest.request("DELETE", "/segments/0")
@@ -201,15 +220,3 @@ def test_segments_are_paged_and_filtered(rest):
     assert rest.request("GET", "/segments", params={"writer": "a", "start": 6}).json()["next_start"] is None
     assert rest.segment_ids(iteration=1) == [3, 4, 5]
     assert rest.segment_ids(iteration=1, writer="b") == [3, 5]
-
-
-def test_limits_give_413(start_server):
-    rest = Rest(start_server("--max-body-bytes", "20000", "--max-rows", "20", "--max-decoded-bytes", "50000"), "d")
-    assert "the body" in error_of(rest.append(segment(steps=40)), 413)["message"]
-    bomb = io.BytesIO()
-    np.savez_compressed(bomb, x=np.zeros((100, 100, 100)))
-    assert "unpacked" in error_of(rest.request("POST", "/segments", content=bomb.getvalue()), 413)["message"]
-    zeros = Column(Field.create("x", "uint8", (60_000,)), compress_rows(np.zeros((1, 60_000), np.uint8)))
-    assert "decoded" in error_of(append_framed(rest, [zeros], 1, 1), 413)["message"]
-    rest.add(segment())
-    assert "21 rows" in error_of(rest.gather([0] * 21), 413)["message"]

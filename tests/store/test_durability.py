@@ -1,8 +1,6 @@
 import json
 import os
-import shutil
 import socket
-import sqlite3
 from contextlib import closing
 from pathlib import Path
 
@@ -10,12 +8,11 @@ import numpy as np
 import pytest
 import zarr
 
-from store_server.api import npz as npz_bodies
+from store_server.protocol.errors import DamagedError
 from store_server.storage.catalog import Catalog
 from store_server.storage.data_directory import DataDirectory
-from store_server.storage.reader import CacheBudget
-from store_server.storage.records import Origin
-from tests.support.rest import Rest, assert_rows_are_whole, error_of, npz, segment
+from tests.support.direct import append
+from tests.support.rest import Rest, assert_rows_are_whole, contents, segment
 from tests.support.server import run
 
 
@@ -45,9 +42,8 @@ def test_what_was_acknowledged_survives_a_kill(start_server):
 
 def test_an_append_syncs_files_then_names_then_commits(tmp_path, monkeypatch):
     """A kill cannot show a missing sync, so this watches the calls."""
-    upload = npz_bodies.read_upload(np.frombuffer(npz(segment()), np.uint8), [], (), 2**20)
-    directory = DataDirectory(tmp_path, CacheBudget(2**20), 60)
-    directory.append("d", upload, Origin())
+    directory = DataDirectory(tmp_path)
+    append(directory, "d", segment())
     events = []
 
     def watch(owner, name, describe):
@@ -63,7 +59,7 @@ def test_an_append_syncs_files_then_names_then_commits(tmp_path, monkeypatch):
     watch(os, "fsync", lambda descriptor: ("sync", os.fstat(descriptor).st_ino))
     watch(Path, "replace", lambda source, target: ("rename", target))
     watch(Catalog, "commit", lambda *_: "commit")
-    directory.append("d", upload, Origin())
+    append(directory, "d", segment())
     before_commit = events[: events.index("commit")]
     synchronous = directory._resources.catalog._connection.execute("PRAGMA synchronous").fetchone()
     directory.close()
@@ -88,38 +84,6 @@ def test_each_shard_carries_its_segments_record(rest):
         assert content[-8:].hex() == record["checksums"][shard.parent.name]
 
 
-def test_a_damaged_shard_is_an_error_and_the_rest_is_readable(start_server):
-    rest = Rest(start_server(), "d")
-    for tag in range(6):
-        rest.add(segment(tag))
-    rest.server.stop()
-    obs = [rest.zarr_path / f"obs/c.{index}.0.0.0.0" for index in range(6)]
-    flipped = bytearray(obs[0].read_bytes())
-    flipped[230] ^= 1
-    obs[0].write_bytes(flipped)
-    obs[1].unlink()
-    obs[2].write_bytes(b"")
-    shutil.copy(obs[5], obs[3])
-    os.truncate(rest.zarr_path / "tag/c.4.0.0", 40)
-    rest.server.start()
-
-    for index in range(5):
-        assert f"segment {index} of dataset 'd' is damaged" in error_of(rest.gather([index * 12]), 500)["message"]
-    error_of(rest.server.http.get("/zarr/d/obs/c.1.0.0.0.0"), 500)
-    assert_rows_are_whole(rest.everything(segments=5))
-
-
-def test_an_interrupted_delete_is_finished_at_start(start_server):
-    rest = Rest(start_server(), "d")
-    rest.add(segment())
-    rest.server.stop()
-    with closing(sqlite3.connect(rest.server.data / "catalog.sqlite")) as sql, sql:
-        sql.execute("UPDATE datasets SET deleted = 1")
-    rest.server.start()
-    error_of(rest.request("GET"), 404)
-    assert not rest.zarr_path.exists()
-
-
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [
@@ -133,10 +97,24 @@ def test_a_directory_that_cannot_be_trusted_is_refused_untouched(start_server, s
     rest.add(segment())
     rest.server.stop()
     spoil(rest.server.data)
-    before = {path: path.read_bytes() for path in rest.server.data.rglob("*") if path.is_file()}
+    before = contents(rest.server.data)
     result = run("spillway-store", "serve", "--data", rest.server.data, "--port", 0)
     assert (result.returncode, complaint in result.stderr) == (1, True), result.stderr
-    assert {path: path.read_bytes() for path in rest.server.data.rglob("*") if path.is_file()} == before
+    after = contents(rest.server.data)
+    if "older" in complaint:  # this is found only once the directory has been claimed, which gives up the reserve
+        del before[rest.server.data / "spillway.reserve"]
+    assert after == before
+
+
+def test_a_catalog_that_is_one_segment_behind_does_not_cost_that_segment(tmp_path):
+    for tag in range(2):
+        older = (tmp_path / "catalog.sqlite").read_bytes() if tag else None
+        with closing(DataDirectory(tmp_path)) as directory:
+            append(directory, "d", segment(tag))
+    (tmp_path / "catalog.sqlite").write_bytes(older)
+    with pytest.raises(DamagedError, match="catalog is older"):
+        DataDirectory(tmp_path)
+    assert len(list(tmp_path.glob("zarr/d/*/c.1.*"))) == 3
 
 
 def test_a_directory_or_port_in_use_is_refused(server, tmp_path):

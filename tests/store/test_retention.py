@@ -85,6 +85,18 @@ def test_reading_during_eviction_gives_whole_rows_or_410(rest):
     assert 200 in statuses
 
 
+def test_a_snapshot_taken_during_eviction_is_always_readable(rest):
+    rest.declare(retention={"segments": 1})
+    rest.add(segment(0))
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [rest.add(segment(tag)) for tag in range(1, 120)])
+        while not writing.done():
+            snapshot = rest.request("POST", "/snapshots").json()["snapshot"]
+            assert_rows_are_whole(rest.everything(snapshot=snapshot))
+            rest.request("DELETE", f"/snapshots/{snapshot}")
+        writing.result()
+
+
 def test_a_deleted_segment_leaves_a_hole(rest):
     for tag in range(3):
         rest.add(segment(tag))

@@ -33,11 +33,17 @@ class Proxy:
                     self.reply(503, b"try later")
                     return
                 upstream = http.client.HTTPConnection("127.0.0.1", server.port)
-                upstream.request(self.command, self.path, flip(body) if fault == "flip request" else body, self.headers)
-                response = upstream.getresponse()
-                content = response.read()
+                body = flip(body) if fault == "flip request" else body
+                try:
+                    upstream.request(self.command, self.path, body, self.headers)
+                    response = upstream.getresponse()
+                    content = response.read()
+                except (OSError, http.client.HTTPException):  # the store is down
+                    fault = "drop reply"
                 upstream.close()
-                if fault == "drop reply":
+                if fault == "withhold reply":
+                    self.rfile.read()  # until the client gives up
+                if fault in ("drop reply", "withhold reply"):
                     self.close_connection = True
                 else:
                     self.reply(

@@ -48,6 +48,10 @@ def eventually(condition, seconds=30):
         time.sleep(0.02)
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 class Rest:
     def __init__(self, server, name):
         self.server, self.name = server, name
@@ -93,4 +97,4 @@ class Rest:
 
     def files(self):
         self.request("GET")
-        return {path: path.read_bytes() for path in self.zarr_path.rglob("*") if path.is_file()}
+        return contents(self.zarr_path)

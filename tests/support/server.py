@@ -11,23 +11,38 @@ BIN = Path(sys.executable).parent
 
 
 class Server:
-    def __init__(self, data, *flags, token=None):
-        self.data, self._flags, self._token = Path(data), flags, token
+    def __init__(self, data, *flags, env=None, wrapper=(), verify=True):
+        self.data, self._flags, self._env, self._wrapper, self._verify = Path(data), flags, env or {}, wrapper, verify
+        self.log = self.data.with_name(f"{self.data.name}.log")
         self.port = 0
         self.start()
 
     def start(self):
         """Also for a restart, which keeps the port."""
+        log = self.log.open("a")
         self.process = subprocess.Popen(
-            [BIN / "spillway-store", "serve", "--data", self.data, "--port", str(self.port), *self._flags],
-            env=os.environ | {"SPILLWAY_TOKEN": self._token or ""},
+            [
+                *self._wrapper,
+                BIN / "spillway-store",
+                "serve",
+                "--data",
+                self.data,
+                "--port",
+                str(self.port),
+                *self._flags,
+            ],
+            env=os.environ | self._env,
             stdout=subprocess.PIPE,
+            stderr=log,
             text=True,
         )
+        log.close()
         with self.process.stdout as output:
-            self.url = output.readline().split()[-1]
+            announcement = output.readline()
+        assert announcement, self.log.read_text()
+        self.url = announcement.split()[-1]
         self.port = int(self.url.rpartition(":")[2])
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
+        self.http = httpx.Client(base_url=self.url, trust_env=False, verify=self._verify, timeout=60)
         self.http.get("/healthz").raise_for_status()
 
     def stop(self):

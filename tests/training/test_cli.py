@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -10,7 +11,8 @@ import psutil
 import pytest
 import xarray
 
-from tests.support.rest import eventually, segment
+from tests.support.proxy import Proxy
+from tests.support.rest import contents, eventually, segment
 from tests.support.server import BIN, run
 
 CARTPOLE = ["--env", "CartPole-v1", "--num-envs", 8, "--num-steps", 32, "--total-steps", 1100, "--segment-steps", 16]
@@ -20,6 +22,11 @@ def train(out, *flags, **options):
     result = run("spillway-train", "ppo", "--out", out, *flags, **options)
     assert result.returncode == 0, result.stderr
     return json.loads((out / "summary.json").read_text()), result
+
+
+@pytest.fixture(scope="module")
+def on_device(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("device"), *CARTPOLE, "--storage", "device")[0]
 
 
 def test_the_main_job_learns_and_leaves_zarr_data(tmp_path):
@@ -42,7 +49,7 @@ def test_the_main_job_learns_and_leaves_zarr_data(tmp_path):
     np.testing.assert_array_equal(paddles, np.ones(64))
 
 
-def test_two_trainers_share_one_store(start_server, tmp_path):
+def test_two_trainers_share_one_store(start_server, tmp_path, on_device):
     server = start_server()
     with ThreadPoolExecutor(2) as pool:
         by_flag = pool.submit(train, tmp_path / "a", *CARTPOLE, "--store", server.url, "--retain", "all")
@@ -53,10 +60,43 @@ def test_two_trainers_share_one_store(start_server, tmp_path):
     assert listed[first["dataset"]]["attrs"]["config"]["env"] == "CartPole-v1"
     assert not (tmp_path / "a" / "store").exists()
 
-    on_device, _ = train(tmp_path / "c", *CARTPOLE, "--storage", "device")
     assert (on_device["dataset"], on_device["rows_fetched"]) == (None, 0)
     if first["codec"] == "cpu":
         assert first["params_sha256"] == second["params_sha256"] == on_device["params_sha256"]
+
+
+def test_a_trainer_rides_out_a_restart_and_bad_connections(start_server, tmp_path, on_device):
+    server = start_server(env={"SPILLWAY_TOKEN": "s3cret"})
+    faults = iter(["drop reply", None, "cut reply", "drop request", None, "restart", "flip request", "drop reply"] * 2)
+
+    def disturb(method, path):
+        fault = next(faults, None) if method == "POST" else None
+        if fault == "restart":
+            server.kill()
+            server.start()
+        return fault
+
+    with contextlib.closing(Proxy(server)) as proxy:
+        proxy.fault = disturb
+        environment = os.environ | {"SPILLWAY_TOKEN": "s3cret"}
+        summary, result = train(tmp_path / "out", *CARTPOLE, "--store", proxy.url, "--retain", "all", env=environment)
+    assert next(faults, "all used") == "all used"
+    assert summary["params_sha256"] == on_device["params_sha256"] or summary["codec"] != "cpu"
+    assert (
+        server.http.get("/v1/datasets", headers={"Authorization": "Bearer s3cret"}).json()["datasets"][0]["rows"]
+        == 1024
+    )
+    written = [*contents(tmp_path).values(), (result.stdout + result.stderr).encode()]
+    assert not any(b"s3cret" in content for content in written)
+
+
+def test_a_trainer_stops_with_the_cause_when_the_store_stays_away(proxy, tmp_path):
+    proxy.fault = lambda method, path: "drop request" if method == "POST" else None
+    result = run("spillway-train", "ppo", *CARTPOLE, "--out", tmp_path, "--store", proxy.url, "--store-timeout", 2)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith(
+        f"spillway-train: the store at {proxy.url} has not answered for 2 s: "
+    )
 
 
 def test_a_run_does_not_take_over_a_dataset_that_has_data(rest, tmp_path):
@@ -90,6 +130,7 @@ def test_bad_flags_get_a_message_and_change_nothing(tmp_path, flags, complaint):
 
 def test_ctrl_c_ends_the_trainer_and_its_store(tmp_path):
     command = [BIN / "spillway-train", "ppo", "--env", "CartPole-v1", "--total-steps", "1000000000", "--out", tmp_path]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its child
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as trainer:
         try:
             eventually(lambda: list(tmp_path.glob("store/zarr/*/obs/c.*")), 120)

@@ -7,6 +7,7 @@ import pytest
 from jax.tree_util import Partial
 
 from tests.support.emulated_nvcomp import EmulatedNvcomp
+from tests.support.rest import eventually
 from tests.support.trees import assert_identical, rows_of
 from trainer import GoneError, InvalidInputError, Retention, Store, UnavailableError, offload
 from trainer.client import codecs, prefetch
@@ -117,17 +118,23 @@ def test_iterations_count_on_from_those_in_the_dataset(server, name):
         assert [one["iteration"] for one in store.dataset(name).segments()] == [4, 5]
 
 
-def test_offloaded_leaves_do_not_pile_up_on_the_device(dataset):
+def test_offloaded_leaves_do_not_stay_on_the_device(dataset):
     def large(count, _):
-        return count + 1, jnp.full((4, 25_000), count)
+        return count + 1, jnp.full((4, 25_001), count)
 
-    def on_device():
-        return sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
-
-    before = on_device()
     _, rollout = offload.scan(large, jnp.int32(0), length=64, storage=dataset, segment_steps=2)
-    assert on_device() - before < 2 * 4 * 100_000
     assert next(rollout.minibatches([[255]]))[0, 0] == 63
+    eventually(lambda: not [array for array in jax.live_arrays() if array.shape[1:] == (4, 25_001)])
+
+
+def test_rows_of_a_store_that_lost_its_data_are_an_error(dataset, rest):
+    _, rollout = offload.scan(step, jax.random.key(0), XS, storage=dataset)
+    next(rollout.minibatches(POSITIONS))
+    rest.request("DELETE")
+    _, newer = offload.scan(step, jax.random.key(1), XS, storage=dataset)
+    next(newer.minibatches(POSITIONS))  # the same row ids, in a new dataset
+    with pytest.raises(GoneError, match="deleted or lost"):
+        next(rollout.minibatches(POSITIONS))
 
 
 def test_later_iterations_are_not_traced_again(storage):

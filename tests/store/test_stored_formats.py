@@ -1,0 +1,75 @@
+"""Each folder under tests/formats was written by the first version of its format, and is never written again.
+
+To add one, run `python -m tests.store.test_stored_formats tests/formats/N`.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import zarr
+
+from store_server.storage.zarr_metadata import FORMAT_VERSION
+from store_server.verify import Verify, verify
+from tests.support.rest import segment
+from tests.support.trees import assert_identical, rows_of
+from trainer import Retention, Store
+
+FORMATS = Path(__file__).parent.parent / "formats"
+SIZES = [(4, 3), (4, 3), (2, 2)]
+
+
+def example(tag):
+    base = segment(tag, *SIZES[tag])
+    return {"obs": {"é/x": base["obs"], "time": base["tag"].astype(ml_dtypes.bfloat16)}, "done": base["done"]}
+
+
+def add(writer, tag):
+    per_segment = {"state": np.full((SIZES[tag][1], 2), tag, np.int16)}
+    writer.add(example(tag), per_segment=per_segment, iteration=tag, policy_version=7, key=f"k{tag}")
+
+
+def write(folder):
+    with Store(data=folder) as store:
+        store.dataset("empty", max_steps=5)
+        with store.dataset("run", attrs={"lr": 0.5}, retention=Retention(segments=2)).writer("w") as writer:
+            for tag in range(3):
+                add(writer, tag)
+    for transient in ("spillway.lock", "spillway.reserve"):
+        (folder / transient).unlink()
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_directory_opens_whole(tmp_path, version, rebuilt):
+    data = shutil.copytree(FORMATS / str(version), tmp_path / "data")
+    assert verify(Verify(data, rebuild_catalog=rebuilt))
+    with Store(data=data) as store:
+        empty, info = store.datasets()
+        assert (empty["max_steps"], info["attrs"], info["retention"]["segments"]) == (5, {"lr": 0.5}, 2)
+        dataset = store.dataset("run")
+        records = dataset.segments()
+        assert [(one["id"], one["writer"], one["first_step"], one["iteration"]) for one in records] == [
+            (1, "w", 4, 1),
+            (2, "w", 8, 2),
+        ]
+        for tag, rows in ((1, np.arange(12, 24)), (2, [24, 25, 27, 28])):
+            batch = dataset.gather(rows, fields=["obs", "done", "state"])
+            expected = example(tag)
+            assert_identical(batch.data, rows_of(expected, np.arange(len(rows))))
+            assert batch.per_segment["state"].tolist() == [[tag, tag]] * len(rows)
+
+        with dataset.writer() as writer:
+            add(writer, 2)  # a repeat: this also holds the digest's definition
+            assert dataset.segments() == records
+            writer.add(example(0), per_segment={"state": np.zeros((3, 2), np.int16)})
+        stored = zarr.open_group(info["zarr_path"], mode="r")["obs.__x"]
+        np.testing.assert_array_equal(stored[2, :2, :2], example(2)["obs"]["é/x"])
+        np.testing.assert_array_equal(stored[3], example(0)["obs"]["é/x"])
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
