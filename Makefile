@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 EXTRAS ?=
 ARGS ?=
 
-.PHONY: run test test-install lint bench bench-peers lock
+.PHONY: run test test-install lint bench bench-peers soak lock
 
 run: .venv/installed-$(EXTRAS)
 	$(BIN)/spillway-train ppo --env Breakout-MinAtar $(ARGS)
@@ -33,6 +33,9 @@ bench-peers: .cache/reverb/installed .cache/peers/installed
 	$(PEER_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
+
+soak: .venv/installed-
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Needs uv. Add ARGS=--upgrade to move the pins.
 lock:

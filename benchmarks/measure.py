@@ -60,11 +60,19 @@ def scratch() -> Iterator[Path]:
         yield Path(path)
 
 
+def anonymous_megabytes(pid: int) -> float:
+    """A process's memory that no file backs."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
+
+
+def store_command(data: Path, port: int = 0) -> list[str]:
+    return [str(Path(sys.executable).with_name("spillway-store")), "serve", "--data", str(data), "--port", str(port)]
+
+
 @contextmanager
 def store_process(data: Path) -> Iterator[tuple[str, int]]:
     """A separately started store: its URL and process id."""
-    command = [str(Path(sys.executable).with_name("spillway-store")), "serve", "--data", str(data), "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(store_command(data), stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
             yield process.stdout.readline().split()[-1], process.pid
@@ -85,6 +93,7 @@ class Worker:
             stdout=subprocess.PIPE,
             text=True,
         )
+        self.pid = self._process.pid
 
     def start(self, method: str, *arguments: object) -> None:
         print(json.dumps([method, *arguments]), file=self._process.stdin, flush=True)

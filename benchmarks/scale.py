@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import Figure, Worker, in_turns, ratio, scratch, seconds, store_process
+from benchmarks.measure import Figure, Worker, anonymous_megabytes, in_turns, ratio, scratch, seconds, store_process
 from benchmarks.training import TRAINER
 from benchmarks.workloads import path_of
 from trainer import Dataset, Retention, Store
@@ -87,16 +87,14 @@ def _many_segments(rounds: int) -> Iterator[Figure]:
 
 
 @contextmanager
-def _anonymous_megabytes(pid: int) -> Iterator[list[float]]:
-    """Readings of a process's memory that no file backs, every 20 ms."""
+def _memory_readings(pid: int) -> Iterator[list[float]]:
+    """A process's anonymous megabytes, every 20 ms."""
     readings: list[float] = []
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.02):
-            readings.append(
-                int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
-            )
+            readings.append(anonymous_megabytes(pid))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -130,7 +128,7 @@ def _large_epoch(rounds: int) -> Iterator[Figure]:
             with store_process(folder) as (url, pid), Store(url) as store:
                 for cache in ("cold page cache", "warm"):
                     start, read_before = time.perf_counter(), _read_from_disk(pid)
-                    with _anonymous_megabytes(pid) as readings:
+                    with _memory_readings(pid) as readings:
                         rows = [batch.rows for batch in store.dataset("large").minibatches(1024, seed=seed)]
                     for row, value in (
                         ("raw GB/s", info["raw_bytes"] / 1e9 / (time.perf_counter() - start)),
