@@ -50,7 +50,7 @@ class Client:
         return index
 
     def read_until(self, deadline: float) -> dict[str, Any]:
-        counts: Counter[str] = Counter()
+        counts = Counter({"epochs refused with 410": 0})
         seen: set[int] = set()
         while time.time() < deadline:
             try:
@@ -65,7 +65,7 @@ class Client:
                     counts["wrong rows"] += int((batch.data["obs"] != _obs(batch.data["tag"])).any(axis=1).sum())
                     counts["rows read"] += len(batch.rows)
                     tags.append(batch.data["tag"])
-            except GoneError:  # a restart forgets holds, and an append may come before the reader renews its own
+            except GoneError:
                 counts["epochs refused with 410"] += 1
                 continue
             epoch = np.concatenate(tags)
@@ -161,7 +161,7 @@ def main(seconds: int = 600, kills: int = 60) -> None:
     print(f"kills: {kills}", *(f"{name}: {count:,}" for name, count in counts.items()), sep="\n")
     _print_trend("the eight clients together, during the kills", of_clients)
     _print_trend("the store, after the last kill", of_store)
-    harmless = "segments acknowledged", "rows read", "epochs", "epochs refused with 410"
+    harmless = "segments acknowledged", "rows read", "epochs"
     if not verified or any(count for name, count in counts.items() if name not in harmless):
         sys.exit(1)
 

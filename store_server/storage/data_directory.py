@@ -124,6 +124,7 @@ class DataDirectory:
 
     def _finish_deleting(self, settings: Settings) -> None:
         tree = self._resources.layout.zarr_root / settings.name
+        shutil.rmtree(self._resources.layout.holds / settings.uid, ignore_errors=True)
         if tree.exists():
             shutil.rmtree(tree)
             files.sync(tree.parent)

@@ -60,7 +60,7 @@ class Dataset:
         self._commit_lock = threading.RLock()
         self._publish_lock = threading.Lock()  # taken before `_commit_lock`, never after
         self._deleted = False
-        self.holds = Holds(resources.hold_seconds)
+        self.holds = Holds(resources.layout.holds / settings.uid, resources.hold_seconds)
         self.schema: Schema | None = None
         self._reader: Reader | None = None
         self._adopt(settings)

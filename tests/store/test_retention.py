@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
-from tests.support.rest import Rest, arrays_of, assert_rows_are_whole, error_of, eventually, segment
+from tests.support.rest import Rest, arrays_of, assert_rows_are_whole, contents, error_of, eventually, segment
 
 
 def shards_on_disk(rest):
@@ -57,6 +57,19 @@ def test_a_snapshot_holds_off_retention_until_released(rest):
     rest.request("DELETE", f"/snapshots/{mine}")
     assert rest.segment_ids() == [2]
     error_of(rest.minibatch(size=1, snapshot=mine), 410)
+
+
+def test_a_hold_outlasts_a_kill(start_server):
+    rest = Rest(start_server(), "d")
+    rest.declare(retention={"segments": 1})
+    rest.add(segment(0))
+    snapshot = rest.request("POST", "/snapshots").json()["snapshot"]
+    rest.server.kill()
+    rest.server.start()
+    rest.add(segment(1))
+    np.testing.assert_array_equal(rest.everything(snapshot=snapshot)["tag"], segment(0)["tag"].ravel())
+    rest.request("DELETE", f"/snapshots/{snapshot}")
+    assert (rest.segment_ids(), contents(rest.server.data / "spillway.holds")) == ([1], {})
 
 
 def test_a_hold_lapses(start_server):
