@@ -90,7 +90,11 @@ class Dataset:
             self._require_existence()
             settings = self.settings.declared(declaration)
             if settings != self.settings:
-                self._resources.catalog.save_dataset(settings)
+                save = partial(self._resources.catalog.save_dataset, settings)
+                if settings.retention != self.settings.retention:  # it may be what makes room
+                    self._resources.space.even_if_full(save)
+                else:
+                    save()
                 self._adopt(settings)
                 self._commit(None)
 

@@ -35,6 +35,8 @@ class Space:
     @contextmanager
     def room_for(self, nbytes: int) -> Iterator[None]:
         """Uploads in progress count too, so that several at once cannot pass a bound together."""
+        if not self.restore_reserve():  # appends must not take its place, or the next removal could fail
+            raise StoreFullError(f"the store's disk is full; {REMEDY}")
         with self._lock:
             wanted = self._promised + nbytes
             if self._quota_bytes is not None and (stored := self._stored_bytes()) + wanted > self._quota_bytes:
@@ -64,10 +66,14 @@ class Space:
         except (OSError, sqlite3.Error) as error:
             if not is_disk_full(error):
                 raise
-            self._layout.reserve.unlink(missing_ok=True)
-            removal()
+            with self._lock:
+                self._layout.reserve.unlink(missing_ok=True)
+                removal()
 
-    def restore_reserve(self) -> None:
-        if not self._layout.reserve.exists() and self._free_bytes() > 2 * _RESERVE_BYTES:
-            with suppress(OSError):  # the disk filled meanwhile; there will be another try
-                files.replace(self._layout.reserve, bytes(_RESERVE_BYTES), self._layout.scratch)
+    def restore_reserve(self) -> bool:
+        """Whether it is there now."""
+        with self._lock:
+            if not self._layout.reserve.exists() and self._free_bytes() >= _RESERVE_BYTES:
+                with suppress(OSError):  # the disk filled meanwhile; there will be another try
+                    files.replace(self._layout.reserve, bytes(_RESERVE_BYTES), self._layout.scratch)
+            return self._layout.reserve.exists()

@@ -76,7 +76,7 @@ def test_a_floor_of_free_space_holds(on_small_disk):
     rest.add(noisy(count))
 
 
-@pytest.mark.parametrize("make_room", ["segment", "dataset"])
+@pytest.mark.parametrize("make_room", ["segment", "dataset", "retention"])
 def test_a_disk_that_really_fills_loses_nothing(on_small_disk, make_room):
     rest, data = on_small_disk(min_free_bytes=0)
     other = Rest(rest.server, "other")
@@ -96,7 +96,10 @@ def test_a_disk_that_really_fills_loses_nothing(on_small_disk, make_room):
         assert rest.append(noisy(0), key="0").status_code == 200
         error_of(Rest(rest.server, "new").append(noisy(0)), 507)
         assert [info["name"] for info in rest.server.http.get("/v1/datasets").json()["datasets"]] == ["d", "other"]
-        assert other.request("DELETE", "/segments/0" if make_room == "segment" else "").status_code == 204
+        if make_room == "retention":
+            assert other.declare(retention={"segments": 1}).json()["segments"] == 1
+        else:
+            assert other.request("DELETE", "/segments/0" if make_room == "segment" else "").status_code == 204
         count, _ = fill(rest, count)
         with suppress(OSError):
             while ballast.write(bytes(4096)):
@@ -106,7 +109,7 @@ def test_a_disk_that_really_fills_loses_nothing(on_small_disk, make_room):
             ballast.truncate(size)
         count, _ = fill(rest, count)
 
-    rest.declare(retention={"segments": count - 5})
+    rest.declare(retention={"segments": count - 5}).raise_for_status()
     rest.add(noisy(count))
     assert_holds(rest, range(6, count + 1))
     assert rest.info()["next_segment"] == count + 1
