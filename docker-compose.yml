@@ -34,7 +34,7 @@ services:
       SPILLWAY_URL: http://store:8750
       SPILLWAY_TOKEN: ${SPILLWAY_TOKEN:-}
     volumes:
-      - runs:/work/runs
+      - runs:/home/spillway/runs
     depends_on:
       store:
         condition: service_healthy

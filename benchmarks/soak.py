@@ -142,16 +142,17 @@ def main(seconds: int = 600, kills: int = 60) -> None:
             writer.start("write_until", start + seconds)
             reader.start("read_until", start + seconds + 5)
 
-        of_clients = []
+        pids, of_clients, of_clients_later = [worker.pid for worker in clients], [], []
         of_store: list[tuple[float, int]] = []
         for kill in range(kills):
             due = start + (kill + random.uniform(0.5, 1)) * _SHARE_WITH_KILLS * seconds / kills
             time.sleep(max(due - time.time(), 0.2))
-            of_clients.append(_usage([worker.pid for worker in clients]))
+            of_clients.append(_usage(pids))
             store.close()
             store.start()
         while time.time() < start + seconds or len(of_store) < 3:
             time.sleep(1)
+            of_clients_later.append(_usage(pids))
             of_store.append(_usage([store.process.pid]))
         written, reads = ([worker.result() for worker in group] for group in (writers, readers))
         store.close()
@@ -160,6 +161,7 @@ def main(seconds: int = 600, kills: int = 60) -> None:
 
     print(f"kills: {kills}", *(f"{name}: {count:,}" for name, count in counts.items()), sep="\n")
     _print_trend("the eight clients together, during the kills", of_clients)
+    _print_trend("the eight clients together, after the last kill", of_clients_later)
     _print_trend("the store, after the last kill", of_store)
     harmless = "segments acknowledged", "rows read", "epochs"
     if not verified or any(count for name, count in counts.items() if name not in harmless):

@@ -42,7 +42,7 @@ def test_python_examples_run_and_their_assertions_hold(page):
         exec(block, {"__name__": "example"})
 
 
-def test_the_curl_session_works(server, tmp_path):
+def test_the_curl_example_works(server, tmp_path):
     script = code_blocks("docs/rest.md", "sh")[0].replace("http://127.0.0.1:8750", server.url)
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     if not shutil.which("curl"):

@@ -10,9 +10,9 @@ COPY store_server store_server
 COPY trainer trainer
 RUN pip install --constraint constraints.txt ".${EXTRAS}"
 
-RUN useradd --uid 10001 --create-home spillway && install --directory --owner spillway /work /work/runs
+RUN useradd --uid 10001 --create-home spillway && install --directory --owner spillway /home/spillway/runs
 USER spillway
-WORKDIR /work
+WORKDIR /home/spillway
 
 ENTRYPOINT ["spillway-train"]
 CMD ["ppo"]
