@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
-from store_server.api import datasets, reads, segments, zarr_files
+from store_server.api import datasets, reads, replay, segments, zarr_files
 from store_server.api.access import Access, AccessControl
 from store_server.api.errors import handle_errors
 from store_server.api.in_flight import InFlight
@@ -34,7 +34,7 @@ def create_app(directory: DataDirectory, limits: Limits, access: Access) -> Fast
     handle_errors(app)
     app.add_middleware(InFlight, limits=limits)
     app.add_middleware(AccessControl, access=access)
-    for module in (reads, segments, datasets, zarr_files):  # routes are tried in order, so the busiest come first
+    for module in (reads, replay, segments, datasets, zarr_files):  # tried in order, so the busiest come first
         app.include_router(module.router)
 
     @app.get("/healthz", tags=["health"])
