@@ -112,6 +112,17 @@ class AppendQuery(Strict):
     per_segment: list[str] = Field([], description="Arrays of the .npz that are [envs, ...].")
 
 
+class ResumeQuery(Strict):
+    writer: Label = Field(description="The writer to resume. It need not have stored anything yet.")
+    first_step: Natural = Field(0, description="Its segments that hold this step or a later one are dropped.")
+
+
+class IncarnationInfo(BaseModel):
+    writer: str
+    incarnation: int = Field(description="Pass this with each of the writer's appends from now on.")
+    first_step: int
+
+
 class FilterQuery(Strict):
     iteration: Natural | None = None
     writer: Label | None = None

@@ -1,4 +1,4 @@
-"""Routes that append, list and delete segments."""
+"""Routes that append, list and delete segments, and resume their writers."""
 
 from typing import Annotated
 
@@ -17,7 +17,16 @@ from store_server.api.context import (
     read_body,
     require_within,
 )
-from store_server.api.models import AppendQuery, Label, Natural, PageQuery, SegmentInfo, SegmentPage
+from store_server.api.models import (
+    AppendQuery,
+    IncarnationInfo,
+    Label,
+    Natural,
+    PageQuery,
+    ResumeQuery,
+    SegmentInfo,
+    SegmentPage,
+)
 from store_server.protocol import message
 from store_server.protocol.errors import require_int
 from store_server.storage.dataset import Dataset
@@ -25,7 +34,7 @@ from store_server.storage.ingest import Upload
 from store_server.storage.records import Origin, Segment
 from store_server.storage.segment_table import Choice
 
-router = APIRouter(prefix="/v1/datasets/{name}/segments", tags=["segments"])
+router = APIRouter(prefix="/v1/datasets/{name}", tags=["segments"])
 
 
 def _describe(dataset: Dataset, segment: Segment) -> SegmentInfo:
@@ -45,7 +54,7 @@ def _read_framed(body: np.ndarray) -> Upload:
     return Upload(steps, envs, columns)
 
 
-@router.post("", status_code=201, openapi_extra={"requestBody": {"required": True, "content": BINARY_CONTENT}})
+@router.post("/segments", status_code=201, openapi_extra={"requestBody": {"required": True, "content": BINARY_CONTENT}})
 async def append_segment(
     name: str,
     query: Annotated[AppendQuery, Query()],
@@ -77,7 +86,25 @@ async def append_segment(
     return await run_in_threadpool(store)
 
 
-@router.get("")
+@router.post("/resume", status_code=201)
+def resume_writer(
+    name: str,
+    query: Annotated[ResumeQuery, Query()],
+    request: Request,
+    response: Response,
+    idempotency_key: Annotated[Label | None, Header()] = None,
+) -> IncarnationInfo:
+    """Start a writer's next incarnation, creating the dataset if need be.
+
+    In one durable step, its segments that reach past `first_step` are dropped, and its earlier incarnations' appends
+    start to get 409. A repeated `Idempotency-Key` gets 200 and the first reply, and changes nothing.
+    """
+    fence, is_new = directory_of(request).resume(name, query.writer, query.first_step, idempotency_key)
+    response.status_code = 201 if is_new else 200
+    return IncarnationInfo(**vars(fence))
+
+
+@router.get("/segments")
 def list_segments(name: str, query: Annotated[PageQuery, Query()], request: Request) -> SegmentPage:
     """Live segments in order of arrival. Time order is given by `writer` and `first_step`."""
     dataset = directory_of(request).get(name)
@@ -89,13 +116,13 @@ def list_segments(name: str, query: Annotated[PageQuery, Query()], request: Requ
     )
 
 
-@router.get("/{segment}")
+@router.get("/segments/{segment}")
 def get_segment(name: str, segment: Natural, request: Request) -> SegmentInfo:
     dataset = directory_of(request).get(name)
     return _describe(dataset, dataset.segment(segment))
 
 
-@router.delete("/{segment}", status_code=204)
+@router.delete("/segments/{segment}", status_code=204)
 def delete_segment(name: str, segment: Natural, request: Request) -> None:
     """Remove a segment at once, even if a snapshot holds it. Its row ids are not used again."""
     directory_of(request).get(name).delete_segment(segment)

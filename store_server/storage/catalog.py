@@ -60,10 +60,7 @@ class Catalog:
 
     def save_dataset(self, settings: Settings) -> None:
         with self._transaction() as sql:
-            sql.execute(
-                "INSERT OR REPLACE INTO datasets (uid, settings) VALUES (?, ?)",
-                (settings.uid, json.dumps(settings.to_json())),
-            )
+            _save(sql, settings)
 
     def restore_dataset(self, settings: Settings, segments: Iterable[Segment], next_segment: int) -> None:
         self.save_dataset(settings)
@@ -100,12 +97,31 @@ class Catalog:
             row = sql.execute(query, (uid, key)).fetchone()
         return row and Segment.from_json(json.loads(row[0]))
 
+    def segments_of_writer(self, uid: str, writer: str) -> list[Segment]:
+        """Also those that have been removed."""
+        with self._transaction() as sql:
+            query = "SELECT record FROM segments WHERE dataset = ? AND json_extract(record, '$.origin.writer') = ?"
+            rows = sql.execute(query, (uid, writer)).fetchall()
+        return [Segment.from_json(json.loads(record)) for (record,) in rows]
+
+    def commit_fence(self, settings: Settings, dropped: Iterable[int]) -> None:
+        """Save settings that have a new fence, remove what it drops and free those keys, all or nothing."""
+        with self._transaction() as sql:
+            _save(sql, settings)
+            query = "UPDATE segments SET live = 0, idempotency_key = NULL WHERE dataset = ? AND id = ?"
+            sql.executemany(query, ((settings.uid, id) for id in dropped))
+
     def commit(self, uid: str, added: Segment | None, removed: Iterable[int]) -> None:
         """Add a segment and remove others, all or nothing."""
         with self._transaction() as sql:
             if added:
                 _insert(sql, uid, added)
             sql.executemany("UPDATE segments SET live = 0 WHERE dataset = ? AND id = ?", ((uid, id) for id in removed))
+
+
+def _save(sql: sqlite3.Connection, settings: Settings) -> None:
+    row = settings.uid, json.dumps(settings.to_json())
+    sql.execute("INSERT OR REPLACE INTO datasets (uid, settings) VALUES (?, ?)", row)
 
 
 def _insert(sql: sqlite3.Connection, uid: str, segment: Segment) -> None:

@@ -17,7 +17,7 @@ from store_server.storage.dataset import Dataset, Resources, check_upload
 from store_server.storage.ingest import Upload, check_and_digest, working_bytes
 from store_server.storage.layout import Layout
 from store_server.storage.reader import CacheBudget
-from store_server.storage.records import Declaration, Origin, Segment, Settings
+from store_server.storage.records import Declaration, Fence, Origin, Segment, Settings
 from store_server.storage.space import Space
 
 _PUBLISH_SECONDS = 0.25
@@ -114,6 +114,12 @@ class DataDirectory:
         if is_first:
             dataset.publish()
         return dataset, segment, is_new
+
+    def resume(self, name: str, writer: str, first_step: int, key: str | None) -> tuple[Fence, bool]:
+        dataset = self.find(name) or self.declare(name, Declaration())[0]
+        result = dataset.resume(writer, first_step, key)
+        dataset.publish()
+        return result
 
     def delete(self, name: str) -> None:
         with self._lock:

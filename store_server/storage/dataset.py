@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from store_server.storage.holds import Holds
 from store_server.storage.ingest import Upload, build_shards
 from store_server.storage.layout import Layout
 from store_server.storage.reader import CacheBudget, Reader
-from store_server.storage.records import Declaration, Origin, Segment, Settings
+from store_server.storage.records import Declaration, Fence, Origin, Segment, Settings
 from store_server.storage.segment_table import SegmentTable
 from store_server.storage.space import Space
 from store_server.storage.zarr_metadata import SEGMENTS_A_CHUNK
@@ -44,12 +44,22 @@ class Resources:
 
 def check_upload(settings: Settings, upload: Upload, origin: Origin) -> Schema:
     """The dataset's schema with this upload in it, or the reason why it cannot go in."""
+    _check_incarnation(settings, origin)
     schema = settings.schema_for(upload.fields, upload.steps, upload.envs)
     schema.check_fields(upload.fields)
     schema.check_size(upload.steps, upload.envs)
     if settings.retention.iterations and origin.iteration is None:
         raise InvalidInputError(f"dataset {settings.name!r} is retained by iterations, so a segment needs an iteration")
     return schema
+
+
+def _check_incarnation(settings: Settings, origin: Origin) -> None:
+    for fence in reversed(settings.fences):
+        if fence.shuts_out(origin):
+            raise ConflictError(
+                f"writer {fence.writer!r} of dataset {settings.name!r} was resumed as incarnation {fence.incarnation}, "
+                f"so incarnation {origin.incarnation} may store no more; resume it again, or use another name"
+            )
 
 
 class Dataset:
@@ -119,6 +129,7 @@ class Dataset:
             self._commit_lock,
         ):
             self._require_existence()
+            _check_incarnation(self.settings, origin)  # the writer may have been resumed meanwhile
             if earlier := self._stored_before(upload, origin, digest):  # a retry may have overtaken this request
                 return earlier, False
             segment = Segment(self.table.next_id, origin, raw_bytes=upload.raw_bytes, **facts)
@@ -136,6 +147,27 @@ class Dataset:
         if earlier and (earlier.steps, earlier.envs, earlier.digest) != (upload.steps, upload.envs, digest):
             raise ConflictError(f"idempotency key {key!r} belongs to segment {earlier.id}, which has other data")
         return earlier
+
+    def resume(self, writer: str, first_step: int, key: str | None) -> tuple[Fence, bool]:
+        """Start a writer's next incarnation. Also says whether it is new, rather than a repeat of its key."""
+        with self._commit_lock:
+            self._require_existence()
+            fences = [fence for fence in self.settings.fences if fence.writer == writer]
+            for fence in fences:
+                if key is not None and fence.idempotency_key == key:
+                    if fence.first_step != first_step:
+                        raise ConflictError(f"idempotency key {key!r} resumed {writer!r} at step {fence.first_step}")
+                    return fence, False
+            # Evicted segments count too: their keys would keep those steps from being stored again.
+            segments = self._resources.catalog.segments_of_writer(self.settings.uid, writer)
+            used = [fence.incarnation for fence in fences] + [segment.origin.incarnation for segment in segments]
+            fence = Fence(writer, max(used, default=0) + 1, first_step, key)
+            settings = replace(self.settings, fences=(*self.settings.fences, fence))
+            dropped = [segment.id for segment in segments if fence.drops(segment)]
+            self._resources.space.even_if_full(partial(self._resources.catalog.commit_fence, settings, dropped))
+            self.settings = settings
+            self._show(self.table, np.isin(self.table.ids, dropped))
+        return fence, True
 
     def delete_segment(self, segment_id: int) -> None:
         with self._commit_lock:
@@ -174,6 +206,10 @@ class Dataset:
             self._segments[added.id] = added
             self._unchecked[added.id] = set(added.checksums)
             self._changed.append(added.id)
+        self._show(table, gone)
+
+    def _show(self, table: SegmentTable, gone: np.ndarray) -> None:
+        removed = table.ids[gone].tolist()
         self.table = table.where(~gone)
         for segment_id in removed:
             del self._segments[segment_id], self._unchecked[segment_id]

@@ -42,6 +42,23 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Fence:
+    """The start of a writer's incarnation. Earlier ones may store no more, and keep no step from `first_step` on."""
+
+    writer: str
+    incarnation: int
+    first_step: int
+    idempotency_key: str | None
+
+    def shuts_out(self, origin: Origin) -> bool:
+        return origin.writer == self.writer and origin.incarnation < self.incarnation
+
+    def drops(self, segment: Segment) -> bool:
+        start = segment.origin.first_step
+        return self.shuts_out(segment.origin) and start is not None and start + segment.steps > self.first_step
+
+
+@dataclass(frozen=True)
 class Declaration:
     """What a caller asks a dataset to be. None leaves a setting as it is."""
 
@@ -64,6 +81,7 @@ class Settings:
     max_envs: int | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     retention: Retention = field(default_factory=Retention)
+    fences: tuple[Fence, ...] = ()  # all that there have been, so that a late retry of any is recognised
 
     def schema(self) -> Schema | None:
         if self.fields is None or self.max_steps is None or self.max_envs is None:
@@ -94,10 +112,12 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         fields = self.fields and [field.to_json() for field in self.fields]
-        return vars(self) | {"fields": fields, "retention": asdict(self.retention)}
+        fences = [vars(fence) for fence in self.fences]
+        return vars(self) | {"fields": fields, "retention": asdict(self.retention), "fences": fences}
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "Settings":
         fields = body["fields"] and tuple(map(Field.from_json, body["fields"]))
-        parsed: dict[str, Any] = {"fields": fields, "retention": Retention(**body["retention"])}
+        fences = tuple(Fence(**fence) for fence in body["fences"])
+        parsed: dict[str, Any] = {"fields": fields, "retention": Retention(**body["retention"]), "fences": fences}
         return cls(**body | parsed)

@@ -22,6 +22,7 @@ def recovered_state(directory):
         assert not list((directory.path / "zarr").iterdir())
         return None
     ids = dataset.table.ids.tolist()
+    assert bool(dataset.settings.fences) == (dataset.table.next_id == 3 and not ids)  # with the drop, never apart
     shards = list(dataset.tree.path.glob("*/c.*.*"))
     assert sorted(int(path.name.split(".")[1]) for path in shards) == sorted(ids * 3)
     group = zarr.open_group(dataset.tree.path, mode="r")

@@ -22,8 +22,9 @@ HISTORY = [
     (lambda directory: directory.declare("d", Declaration(retention=Retention(segments=2))), []),
     (lambda directory: append(directory, "d", segment(0), idempotency_key="0"), [0]),
     (lambda directory: append(directory, "d", segment(1), idempotency_key="1"), [0, 1]),
-    (lambda directory: append(directory, "d", segment(2), idempotency_key="2"), [1, 2]),
+    (lambda directory: append(directory, "d", segment(2), idempotency_key="2", writer="w", first_step=0), [1, 2]),
     (lambda directory: directory.get("d").delete_segment(1), [2]),
+    (lambda directory: directory.resume("d", "w", 0, None), []),
     (lambda directory: directory.delete("d"), None),
 ]
 

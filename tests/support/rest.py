@@ -74,6 +74,10 @@ class Rest:
         assert response.status_code == 201, response.text
         return response.json()
 
+    def resume(self, writer, first_step, key=None):
+        headers = {"Idempotency-Key": key} if key else {}
+        return self.request("POST", "/resume", params={"writer": writer, "first_step": first_step}, headers=headers)
+
     def info(self):
         return self.request("GET").raise_for_status().json()
 

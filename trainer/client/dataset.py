@@ -1,5 +1,6 @@
 """A handle on one dataset of a store."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain
@@ -42,16 +43,23 @@ class Dataset:
         return f"Dataset({self._transport.url + self._path!r})"
 
     def writer(
-        self, name: str | None = None, *, first_step: int = 0, max_pending_bytes: int = DEFAULT_PENDING_BYTES
+        self,
+        name: str | None = None,
+        *,
+        first_step: int = 0,
+        resume: bool = False,
+        max_pending_bytes: int = DEFAULT_PENDING_BYTES,
     ) -> Writer:
         """Start a stream of segments. Leaving its `with` block waits until all are stored.
 
         Args:
             name: Recorded with each segment. The default is random.
             first_step: Where this writer's count of steps starts, if it carries on an earlier one's.
+            resume: Take over from the earlier writers of this name. Their segments that hold step `first_step` or a
+                later one are dropped before this returns, and whatever they still send gets `ConflictError`.
             max_pending_bytes: `add` blocks while this much is waiting to be compressed or sent.
         """
-        return Writer(self, name, first_step, max_pending_bytes)
+        return Writer(self, name, first_step, max_pending_bytes, resume)
 
     def gather(self, rows: Any, *, fields: str | Sequence[str] | None = None, device: Any = None) -> Batch:
         """Read the rows with these ids, in this order. `fields` and `device` are as for `minibatches`."""
@@ -179,6 +187,10 @@ class Dataset:
 
     def _upload(self, origin: dict[str, Any], key: str, parts: Sequence[Buffer]) -> dict[str, Any]:
         return self._transport.upload(f"{self._path}/segments", origin, parts, key)
+
+    def _resume(self, writer: str, first_step: int) -> int:
+        query = {"writer": writer, "first_step": first_step}
+        return self._transport.upload(f"{self._path}/resume", query, (), uuid.uuid4().hex)["incarnation"]
 
     def _gather(self, rows: np.ndarray, fields: str | Sequence[str] | None, uid: str) -> list[Column]:
         body = message.encode([Column.of_row_ids(rows)])

@@ -27,11 +27,16 @@ _MAX_LABEL_LENGTH = 240  # the store allows 256, and a split segment's key gets 
 class Writer:
     """One ordered stream of segments. Get one from `Dataset.writer`."""
 
-    def __init__(self, dataset: "Dataset", name: str | None, first_step: int, max_pending_bytes: int) -> None:
+    def __init__(
+        self, dataset: "Dataset", name: str | None, first_step: int, max_pending_bytes: int, resume: bool = False
+    ) -> None:
+        if resume and name is None:
+            raise InvalidInputError("resume=True needs the name of the writer to resume")
         self.name = uuid.uuid4().hex[:12] if name is None else _label("the writer's name", name)
         self._dataset = dataset
         self._next_step = require_int("first_step", first_step)
         self._uploader = Uploader(require_int("max_pending_bytes", max_pending_bytes, 1))
+        self._incarnation = dataset._resume(self.name, self._next_step) if resume else 0
         self._schema: Schema | None = None
         self._closed = False
         dataset._store._writers.add(self)
@@ -84,7 +89,7 @@ class Writer:
         records = []
         for start in range(0, steps, schema.max_steps):
             length = min(schema.max_steps, steps - start)
-            origin = query | {"writer": self.name, "first_step": self._next_step}
+            origin = query | {"writer": self.name, "incarnation": self._incarnation, "first_step": self._next_step}
             records.append(
                 self._uploader.submit(
                     sum(field.row_count(length, envs) * field.row_bytes for field in fields),
