@@ -137,6 +137,7 @@ class ScopeQuery(FilterQuery):
     segments: Annotated[list[Natural], Field(max_length=MAX_CHOSEN_SEGMENTS), BeforeValidator(_split_commas)] = []
     env_start: Natural | None = None
     env_stop: Natural | None = None
+    length: Positive | None = Field(None, description="Read whole sequences of this many steps, not single rows.")
 
 
 class FieldsQuery(Strict):
@@ -153,6 +154,8 @@ class MinibatchQuery(ScopeQuery, FieldsQuery):
     epoch: Natural = 0
     index: Natural = 0
     count: Positive = Field(1, description="How many consecutive minibatches to send, end to end.")
+    rank: Natural = Field(0, description="Which of `world_size` readers this is.")
+    world_size: Positive = Field(1, description="How many readers split each epoch between them.")
     snapshot: str | None = Field(None, description="From an earlier reply, to read the same rows as it did.")
 
 

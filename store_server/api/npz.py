@@ -81,7 +81,8 @@ def _describe(name: str, array: np.ndarray, per_segment: bool, known: Field | No
     return Field.create(name, dtype, row_shape(name, array.shape, per_segment), None, None, per_segment, key_impl)
 
 
-def write(columns: list[Column]) -> memoryview:
+def write(columns: list[Column], shape: tuple[int, ...]) -> memoryview:
+    """`shape` is that of the row ids."""
     # Not numpy.savez, which would take a field called `file` for its own argument.
     body = io.BytesIO()
     with zipfile.ZipFile(body, "w") as archive:
@@ -90,5 +91,5 @@ def write(columns: list[Column]) -> memoryview:
             if isinstance(rows, Frames):
                 rows = decompress_rows(rows, np.empty((len(rows), field.row_bytes), np.uint8))
             with archive.open(f"{field.name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, field.values(rows))
+                np.lib.format.write_array(entry, field.values(rows).reshape(*shape, *field.shape))
     return body.getbuffer()

@@ -26,6 +26,7 @@ from store_server.protocol import message
 from store_server.protocol.errors import GoneError, InvalidInputError
 from store_server.protocol.message import Buffer, Column
 from store_server.protocol.schema import Field, select_fields
+from store_server.protocol.share import Share
 from store_server.sampling.snapshot import Scope, Snapshot
 from store_server.storage.dataset import Dataset
 from store_server.storage.segment_table import Choice
@@ -74,14 +75,15 @@ def _check_reply_size(request: Request, rows: int, fields: list[Field]) -> None:
 
 
 def _reply(request: Request, dataset: Dataset, rows: np.ndarray, fields: list[Field]) -> Response:
-    columns = [*dataset.gather(rows, fields, claim_of(request)), Column.of_row_ids(rows)]
+    columns = [*dataset.gather(rows.ravel(), fields, claim_of(request)), Column.of_row_ids(rows.ravel())]
     if is_framed(request, "accept"):
         return _PartsResponse(message.encode(columns), message.MEDIA_TYPE)
-    return _PartsResponse([npz.write(columns)], NPZ)
+    return _PartsResponse([npz.write(columns, rows.shape)], NPZ)
 
 
 def _scope(query: ScopeQuery) -> Scope:
-    return Scope(Choice(query.iteration, query.writer, tuple(query.segments) or None), query.env_start, query.env_stop)
+    choice = Choice(query.iteration, query.writer, tuple(query.segments) or None)
+    return Scope(choice, query.env_start, query.env_stop, query.length)
 
 
 @router.post(
@@ -124,14 +126,17 @@ def minibatch(name: str, query: Annotated[MinibatchQuery, Query()], request: Req
     else:
         snapshot = Snapshot.resume(dataset, query.snapshot)
         if scope not in (snapshot.scope, Scope(Choice())):
-            raise InvalidInputError("the snapshot was taken with another choice of segments or envs; pass it alone")
+            raise InvalidInputError(
+                "the snapshot was taken with another choice of segments, envs or length; pass it alone"
+            )
         snapshot.hold()
     fields = _chosen_fields(dataset, query.fields)
-    _check_reply_size(request, min(query.size * query.count, snapshot.rows), fields)
-    rows = snapshot.minibatches(query.size, query.seed, query.epoch, query.index, query.count)
+    share = Share(snapshot.entries, query.size, query.rank, query.world_size)
+    _check_reply_size(request, len(share.entries(query.index, query.count)) * (snapshot.scope.length or 1), fields)
+    rows = snapshot.minibatches(share, query.seed, query.epoch, query.index, query.count)
     response = _reply(request, dataset, rows, fields)
     response.headers["Spillway-Snapshot"] = snapshot.token
-    response.headers["Spillway-Minibatches"] = str(snapshot.minibatch_count(query.size))
+    response.headers["Spillway-Minibatches"] = str(share.minibatch_count)
     return response
 
 

@@ -270,6 +270,29 @@ class Schema:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class PartialSchema:
+    """What is known of a schema so far."""
+
+    fields: tuple[Field, ...] | None = None
+    max_steps: int | None = None
+    max_envs: int | None = None
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> "PartialSchema":
+        fields = tuple(map(Field.from_json, body.get("fields") or ())) or None
+        return PartialSchema(fields=fields, max_steps=body.get("max_steps"), max_envs=body.get("max_envs"))
+
+    def schema(self) -> Schema | None:
+        if self.fields is None or self.max_steps is None or self.max_envs is None:
+            return None
+        return Schema(self.fields, self.max_steps, self.max_envs)
+
+    def schema_for(self, fields: tuple[Field, ...], steps: int, envs: int) -> Schema:
+        """The schema, with whatever is still undeclared taken from a segment."""
+        return Schema(self.fields or fields, self.max_steps or steps, self.max_envs or envs)
+
+
 def _check_names(fields: Sequence[Field]) -> None:
     for name, count in Counter(field.name for field in fields).items():
         if count > 1:

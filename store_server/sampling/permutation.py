@@ -20,8 +20,8 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-def shuffled(count: int, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
-    """Entries `start` to `stop` of a permutation of `range(count)`.
+def shuffled(count: int, seed: int, epoch: int, start: int, stop: int, step: int = 1) -> np.ndarray:
+    """Entries `start:stop:step` of a permutation of `range(count)`.
 
     A Feistel network permutes a square of at least `count` cells. A result past `count` goes through it again.
     """
@@ -37,7 +37,7 @@ def shuffled(count: int, seed: int, epoch: int, start: int, stop: int) -> np.nda
             left, right = right, wrapped.take(left + shift.take(right))
         return left * side + right
 
-    positions = permute(np.arange(start, stop))
+    positions = permute(np.arange(start, stop, step))
     outside = np.flatnonzero(positions >= count)
     while len(outside):
         positions[outside] = permute(positions[outside])

@@ -3,23 +3,27 @@
 import base64
 import secrets
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from store_server.protocol.errors import GoneError, InvalidInputError
+from store_server.protocol.share import Share
 from store_server.sampling.permutation import shuffled
+from store_server.sampling.sequences import Sequences
 from store_server.storage.dataset import Dataset
 from store_server.storage.segment_table import Choice, SegmentTable
 
 
 @dataclass(frozen=True)
 class Scope:
-    """Some segments, and the envs from `env_start` up to `env_stop` in each."""
+    """Some segments, and the envs from `env_start` up to `env_stop` in each: as rows, or as sequences of `length`."""
 
     choice: Choice
     env_start: NonNegativeInt | None = None
     env_stop: NonNegativeInt | None = None
+    length: Annotated[int, Field(ge=1, lt=2**63)] | None = None
 
 
 class _Token(BaseModel):
@@ -46,7 +50,10 @@ class Snapshot:
         env_stop = self._schema.max_envs if self.scope.env_stop is None else self.scope.env_stop
         self._widths = np.maximum(np.minimum(table.envs, min(env_stop, self._schema.max_envs)) - self._env_start, 0)
         self._bounds = np.concatenate([[0], np.cumsum(table.steps * self._widths)])
-        self.rows = int(self._bounds[-1])
+        length = self.scope.length
+        self._sequences = Sequences(table, self._schema, self._widths, length) if length else None
+        self.entries = self._sequences.count if self._sequences else int(self._bounds[-1])
+        self.rows = self.entries * (length or 1)
 
     @classmethod
     def take(cls, dataset: Dataset, scope: Scope) -> "Snapshot":
@@ -61,6 +68,10 @@ class Snapshot:
             nonce=secrets.token_hex(6),
         )
         snapshot = cls(dataset, described, table)
+        if not snapshot.rows and snapshot._sequences and (longest := snapshot._sequences.longest_run):
+            raise InvalidInputError(
+                f"length is {scope.length}, but the longest run of one writer's consecutive steps is {longest}"
+            )
         if not snapshot.rows:
             criteria = vars(scope.choice) | {"env_start": scope.env_start, "env_stop": scope.env_stop}
             asked = ", ".join(f"{name}={value!r}" for name, value in criteria.items() if value is not None)
@@ -82,17 +93,18 @@ class Snapshot:
     def hold(self) -> None:
         self._dataset.holds.renew(self.token, self.segment_ids.copy())  # a view would keep the whole table alive
 
-    def minibatch_count(self, size: int) -> int:
-        return -(-self.rows // size)
-
-    def minibatches(self, size: int, seed: int, epoch: int, index: int, count: int) -> np.ndarray:
-        """Row ids of `count` minibatches from `index` on, or of as many as the epoch has left."""
-        if index >= self.minibatch_count(size):
+    def minibatches(self, share: Share, seed: int, epoch: int, index: int, count: int) -> np.ndarray:
+        """Row ids, `[entries]` or `[entries, length]`, of `count` minibatches from `index` on, or of those left."""
+        if index >= share.minibatch_count:
             raise InvalidInputError(
-                f"index is {index}; expected at most {self.minibatch_count(size) - 1}, "
-                f"since there are {self.rows} rows in minibatches of {size}"
+                f"index is {index}; expected at most {share.minibatch_count - 1}, since there are {self.entries} "
+                f"{'sequences' if self._sequences else 'rows'} in minibatches of {share.size}"
+                + (f" for {share.world_size} ranks" if share.world_size > 1 else "")
             )
-        positions = shuffled(self.rows, seed, epoch, index * size, min((index + count) * size, self.rows))
+        entries = share.entries(index, count)
+        positions = shuffled(self.entries, seed, epoch, entries.start, entries[-1] + 1, entries.step)
+        if self._sequences:
+            return self._sequences.rows(positions) + self._env_start
         which = np.searchsorted(self._bounds, positions, side="right") - 1
         steps, envs = np.divmod(positions - self._bounds[which], self._widths[which])
         return (

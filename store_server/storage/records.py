@@ -5,7 +5,7 @@ from typing import Any
 
 from store_server.protocol.errors import ConflictError, InvalidInputError
 from store_server.protocol.retention import Retention
-from store_server.protocol.schema import Field, Schema
+from store_server.protocol.schema import Field, PartialSchema, Schema
 
 
 @dataclass(frozen=True)
@@ -70,27 +70,15 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(PartialSchema):
     """A dataset apart from its segments. `uid` tells it from an earlier one of the same name."""
 
     name: str
     uid: str
     created: float
-    fields: tuple[Field, ...] | None = None
-    max_steps: int | None = None
-    max_envs: int | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     retention: Retention = field(default_factory=Retention)
     fences: tuple[Fence, ...] = ()  # all that there have been, so that a late retry of any is recognised
-
-    def schema(self) -> Schema | None:
-        if self.fields is None or self.max_steps is None or self.max_envs is None:
-            return None
-        return Schema(self.fields, self.max_steps, self.max_envs)
-
-    def schema_for(self, fields: tuple[Field, ...], steps: int, envs: int) -> Schema:
-        """The schema, with whatever is still undeclared taken from a segment."""
-        return Schema(self.fields or fields, self.max_steps or steps, self.max_envs or envs)
 
     def declared(self, declaration: Declaration) -> "Settings":
         """These settings after a declaration. Attributes and retention may change; the schema may not."""
@@ -117,7 +105,6 @@ class Settings:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "Settings":
-        fields = body["fields"] and tuple(map(Field.from_json, body["fields"]))
         fences = tuple(Fence(**fence) for fence in body["fences"])
-        parsed: dict[str, Any] = {"fields": fields, "retention": Retention(**body["retention"]), "fences": fences}
-        return cls(**body | parsed)
+        parsed: dict[str, Any] = {"retention": Retention(**body["retention"]), "fences": fences}
+        return cls(**body | vars(PartialSchema.from_json(body)) | parsed)

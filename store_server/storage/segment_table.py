@@ -49,7 +49,7 @@ class SegmentTable:
         self._columns = columns
         self.next_id = next_id
         self.ids, self.steps, self.envs, self.iterations, self.first_steps = columns[:5]
-        self.raw_bytes, self.stored_bytes, self._writers = columns[5:]
+        self.raw_bytes, self.stored_bytes, self.writers = columns[5:]  # a writer is a hash of its name
 
     @classmethod
     def of(cls, segments: Sequence[Segment], next_id: int) -> "SegmentTable":
@@ -73,7 +73,7 @@ class SegmentTable:
         if choice.iteration is not None:
             mask &= self.iterations == choice.iteration
         if choice.writer is not None:
-            mask &= self._writers == _writer_tag(choice.writer)
+            mask &= self.writers == _writer_tag(choice.writer)
         if choice.segments is not None:
             mask &= np.isin(self.ids, choice.segments)
         return self.where(mask)

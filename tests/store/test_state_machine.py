@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from store_server.protocol.errors import ConflictError, GoneError
 from store_server.protocol.retention import Retention
+from store_server.protocol.share import Share
 from store_server.sampling.snapshot import Scope, Snapshot
 from store_server.storage.data_directory import DataDirectory
 from store_server.storage.records import Declaration
@@ -103,7 +104,8 @@ class Storage(RuleBasedStateMachine):
             with pytest.raises(GoneError):
                 gather(dataset, [12 * gone])
         if self.live:
-            rows = Snapshot.take(dataset, Scope(Choice())).minibatches(10_000, self.count, 0, 0, 1)
+            snapshot = Snapshot.take(dataset, Scope(Choice()))
+            rows = snapshot.minibatches(Share(snapshot.entries, 10_000), self.count, 0, 0, 1)
             arrays = gather(dataset, rows)
             assert_rows_are_whole(arrays)
             expected = [tag for id in sorted(self.live) for tag in segment(*self.live[id][0])["tag"].flat]

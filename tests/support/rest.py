@@ -41,6 +41,20 @@ def assert_rows_are_whole(arrays):
     np.testing.assert_array_equal(arrays["done"], arrays["tag"] % 2 == 0)
 
 
+def add_steps(rest, writer, first_step, steps=4, envs=3, **origin):
+    """A segment whose tags are `ord(writer) * 10_000 + step * 100 + env`, so a sequence's tags rise by 100."""
+    tags = segment(ord(writer), steps, envs)["tag"] + np.int32(100 * first_step)
+    arrays = {"obs": obs_for(tags), "tag": tags, "done": tags % 2 == 0}
+    return rest.add(arrays, writer=writer, first_step=first_step, **origin)
+
+
+def starts_of(arrays):
+    """Each sequence's writer, first step and env, after checking that it is whole."""
+    assert_rows_are_whole(arrays)
+    assert (np.diff(arrays["tag"]) == 100).all()
+    return [(chr(tag // 10_000), tag // 100 % 100, tag % 100) for tag in arrays["tag"][:, 0].tolist()]
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -13,7 +13,7 @@ from trainer.client.pytree import Structure, nested_dicts
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of a dataset, along the first axis of every leaf."""
+    """Rows of a dataset, along the first axis of every leaf, or along the first two if `length=` was given."""
 
     data: Any
     """The pytree that was written. In a known structure, fields that were not asked for are None."""
@@ -28,21 +28,28 @@ def decode_columns(columns: list[Column], codec: Codec) -> dict[str, Any]:
 
 
 def assemble(
-    reply: list[Column], codec: Codec, structure: Structure | None, per_segment_structure: Structure | None
+    reply: list[Column],
+    codec: Codec,
+    structure: Structure | None,
+    per_segment_structure: Structure | None,
+    length: int | None = None,
 ) -> Batch:
     """A batch in the given structures. Without one that has a place for every field, it is nested dicts."""
     *columns, row_ids = reply
+    rows = row_ids.row_ids().copy()
     return Batch(
-        _tree([column for column in columns if not column.field.per_segment], codec, structure),
-        row_ids.row_ids().copy(),
-        _tree([column for column in columns if column.field.per_segment], codec, per_segment_structure),
+        _tree([column for column in columns if not column.field.per_segment], codec, structure, length),
+        rows.reshape(-1, length) if length else rows,
+        _tree([column for column in columns if column.field.per_segment], codec, per_segment_structure, length),
     )
 
 
-def _tree(columns: list[Column], codec: Codec, structure: Structure | None) -> Any:
+def _tree(columns: list[Column], codec: Codec, structure: Structure | None, length: int | None) -> Any:
     if not columns:
         return None
     values = decode_columns(columns, codec)
+    if length:
+        values = {name: leaf.reshape(len(leaf) // length, length, *leaf.shape[1:]) for name, leaf in values.items()}
     if structure and values.keys() <= structure.names:
         return structure.fill(values)
     return nested_dicts({column.field.path: values[column.field.name] for column in columns})

@@ -2,8 +2,8 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import chain
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,11 +17,12 @@ from store_server.protocol.errors import (
     require_int,
 )
 from store_server.protocol.message import Buffer, Column
-from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS, Field, Schema, check_dataset_name, select_fields
+from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS, Field, check_dataset_name, select_fields
+from store_server.protocol.share import Share
 from trainer.client.batches import Batch, assemble
 from trainer.client.codecs import codec_for
 from trainer.client.codecs.interface import Codec
-from trainer.client.prefetch import in_runs, minibatches_a_piece, pieces_a_request, read_ahead, split
+from trainer.client.epochs import read_epochs
 from trainer.client.pytree import flatten
 from trainer.client.writer import DEFAULT_PENDING_BYTES, Writer
 
@@ -74,53 +75,56 @@ class Dataset:
         self,
         size: int,
         *,
+        length: int | None = None,
         epochs: int = 1,
         seed: int = 0,
         iteration: int | None = None,
         writer: str | None = None,
         segments: Sequence[int] | None = None,
         envs: range | None = None,
+        rank: int = 0,
+        world_size: int = 1,
         fields: str | Sequence[str] | None = None,
         device: Any = None,
     ) -> Iterator[Batch]:
         """Shuffled epochs over the rows that are stored now. Each has every row once, so its last batch may be short.
 
         Args:
-            size: Rows in a minibatch.
+            size: Rows in a minibatch, or sequences if there is a `length`.
+            length: Shuffle whole sequences of this many consecutive steps of one env of one writer, which gives leaves
+                of `[size, length, ...]`. Steps that fill no sequence, before a gap or at the end, are left out.
             epochs: Passes over the rows, each in another order.
             seed: The same seed and rows give the same order.
             iteration: Only segments of this iteration.
             writer: Only segments of this writer.
             segments: Only the segments with these ids.
             envs: Only this range of envs.
+            rank: Which of `world_size` readers this is.
+            world_size: How many readers split each epoch between them. They need the same seed and the same rows.
             fields: Only these fields or subtrees. The default is all but the per-segment fields.
             device: A JAX device, or a platform such as "gpu", to decode to. The default gives NumPy arrays.
         """
         size, epochs = require_int("size", size, 1), require_int("epochs", epochs, 1)
-        query: dict[str, Any] = {"size": size, "seed": require_int("seed", seed, 0, 2**64 - 1)}
-        scope = _scope(iteration, writer, segments, envs)
+        world_size = require_int("world_size", world_size, 1)
+        rank, seed = require_int("rank", rank, 0, world_size - 1), require_int("seed", seed, 0, 2**64 - 1)
+        length = None if length is None else require_int("length", length, 1)
+        scope = _scope(iteration, writer, segments, envs) | {"length": length}
         codec, info = _codec(device), self.info()
-        chosen = self._select(info, fields)
+        row_bytes = sum(field.row_bytes for field in self._select(info, fields))
         snapshot = self._transport.json("POST", f"{self._path}/snapshots", scope)
-        query |= {"snapshot": snapshot["snapshot"], "fields": fields}
-        row_bytes = sum(field.row_bytes for field in chosen)
-        a_piece = minibatches_a_piece(size, row_bytes)
-        a_request = pieces_a_request(a_piece * size, row_bytes, info["compression_ratio"] or 1)
-        pieces = range(0, -(-snapshot["rows"] // size), a_piece)
-        requests = ([(epoch, index) for index in run] for epoch in range(epochs) for run in in_runs(pieces, a_request))
+        share = Share(snapshot["rows"] // (length or 1), size, rank, world_size)
+        query = {"size": size, "seed": seed, "rank": rank, "world_size": world_size, "fields": fields}
 
-        def fetch(request: list[tuple[int, int]]) -> list[list[Column]]:
-            epoch, index = request[0]
-            asked = query | {"epoch": epoch, "index": index, "count": len(request) * a_piece}
-            return split(self._transport.columns("GET", f"{self._path}/minibatch", asked), a_piece * size)
-
-        def decode(piece: list[Column]) -> list[Batch]:
-            return [self._assemble(minibatch, codec) for minibatch in split(piece, size)]
+        def ask(part: dict[str, int]) -> list[Column]:
+            asked = query | part | {"snapshot": snapshot["snapshot"]}
+            return self._transport.columns("GET", f"{self._path}/minibatch", asked)
 
         def read() -> Iterator[Batch]:
             try:
-                with closing(read_ahead(requests, fetch, decode)) as decoded:
-                    yield from chain.from_iterable(decoded)
+                decode = partial(self._assemble, codec=codec, length=length)
+                yield from read_epochs(
+                    share, epochs, length or 1, row_bytes, info["compression_ratio"] or 1, ask, decode
+                )
             finally:
                 with suppress(SpillwayError):  # the hold lapses by itself anyway
                     self._transport.json("DELETE", f"{self._path}/snapshots/{snapshot['snapshot']}", timeout=1)
@@ -160,12 +164,6 @@ class Dataset:
         except NotFoundError:
             return {}
 
-    def _schema_for(self, fields: tuple[Field, ...], steps: int, envs: int) -> Schema:
-        """The schema, with whatever is still undeclared taken from a segment, as the store will."""
-        info = self._info_if_exists()
-        known = tuple(map(Field.from_json, info.get("fields", ())))
-        return Schema(known or fields, info.get("max_steps") or steps, info.get("max_envs") or envs)
-
     def _select(self, info: dict[str, Any], names: str | Sequence[str] | None) -> list[Field]:
         fields = [Field.from_json(field) for field in info["fields"]]
         if not fields:
@@ -181,9 +179,9 @@ class Dataset:
                 raise InvalidInputError(f"the example lacks field {name!r}; add it, or pass fields=", field=name)
         return chosen
 
-    def _assemble(self, reply: list[Column], codec: Codec) -> Batch:
+    def _assemble(self, reply: list[Column], codec: Codec, length: int | None = None) -> Batch:
         written, per_segment = self._store._written_structures.get(self.name, (None, None))
-        return assemble(reply, codec, self._example or written, per_segment)
+        return assemble(reply, codec, self._example or written, per_segment, length)
 
     def _upload(self, origin: dict[str, Any], key: str, parts: Sequence[Buffer]) -> dict[str, Any]:
         return self._transport.upload(f"{self._path}/segments", origin, parts, key)

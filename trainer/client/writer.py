@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from store_server.protocol import message
 from store_server.protocol.errors import InvalidInputError, SpillwayError, require_int
 from store_server.protocol.message import Buffer, Column
-from store_server.protocol.schema import Field, Schema, segment_size
+from store_server.protocol.schema import Field, PartialSchema, Schema, segment_size
 from trainer.client import leaves
 from trainer.client.codecs import codec_of
 from trainer.client.uploader import Encode, Uploader
@@ -78,7 +78,9 @@ class Writer:
         steps, envs = segment_size([(field, array.shape) for field, array in arrays])
 
         fields = tuple(field for field, _ in arrays)
-        schema = self._schema or self._dataset._schema_for(fields, steps, envs)
+        schema = self._schema or PartialSchema.from_json(self._dataset._info_if_exists()).schema_for(
+            fields, steps, envs
+        )
         schema.check_fields(fields)
         schema.check_size(steps, envs, may_split=not extras)
         self._schema = schema
