@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from store_server.api.errors import error_response
 from store_server.protocol.errors import ForbiddenError, InvalidInputError, SpillwayError, UnauthorizedError
 
-_PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json"}
+# Pages and their files hold no data, and a browser cannot ask for them with a token.
+PUBLIC_PATHS = re.compile(r"/(healthz|openapi\.json|docs|(docs|dashboard)/.*)?")
 _READS_BY_OTHER_METHODS = re.compile(
     r"POST /v1/datasets/[^/]+/(gather|snapshots)|DELETE /v1/datasets/[^/]+/snapshots/[^/]+"
 )
@@ -38,10 +39,10 @@ class AccessControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in _PUBLIC_PATHS:
+        if scope["type"] == "http" and not PUBLIC_PATHS.fullmatch(scope["path"]):
             check = self._check_token if self._access.token else self._check_browser
             if refusal := check(scope, Headers(scope=scope)):
-                app = error_response(refusal)
+                app = error_response(scope, refusal)
         await app(scope, receive, send)
 
     def _check_token(self, scope: Scope, headers: Headers) -> SpillwayError | None:

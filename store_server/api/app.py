@@ -5,12 +5,14 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
-from store_server.api import datasets, reads, replay, segments, zarr_files
+from store_server.api import datasets, inspection, monitoring, reads, replay, segments, zarr_files
 from store_server.api.access import Access, AccessControl
 from store_server.api.errors import handle_errors
 from store_server.api.in_flight import InFlight
 from store_server.api.limits import Limits
 from store_server.api.models import ErrorBody
+from store_server.api.observer import Observer
+from store_server.monitoring.metrics import Metrics
 from store_server.storage.data_directory import DataDirectory
 
 
@@ -30,15 +32,13 @@ def create_app(directory: DataDirectory, limits: Limits, access: Access) -> Fast
         redoc_url=None,
         responses={"4XX": {"model": ErrorBody}},
     )
-    app.state.directory, app.state.limits = directory, limits
+    metrics = Metrics(directory, limits.quota_bytes, limits.min_free_bytes)
+    app.state.directory, app.state.limits, app.state.metrics = directory, limits, metrics
     handle_errors(app)
-    app.add_middleware(InFlight, limits=limits)
+    app.add_middleware(InFlight, limits=limits, metrics=metrics)
     app.add_middleware(AccessControl, access=access)
-    for module in (reads, replay, segments, datasets, zarr_files):  # tried in order, so the busiest come first
+    app.add_middleware(Observer, directory=directory, metrics=metrics)
+    # Tried in order, so the busiest come first.
+    for module in (reads, replay, segments, datasets, zarr_files, inspection, monitoring):
         app.include_router(module.router)
-
-    @app.get("/healthz", tags=["health"])
-    async def health() -> dict[str, str]:
-        return {"status": "ok", "service": "spillway"}
-
     return app

@@ -11,7 +11,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
+from store_server.monitoring.events import quoted
 from store_server.protocol.errors import InvalidInputError, SpillwayError, StoreFullError
 from store_server.storage.space import REMEDY, is_disk_full
 
@@ -26,30 +28,36 @@ def invalid_input(problems: Sequence[Mapping[str, Any]]) -> InvalidInputError:
     return InvalidInputError("; ".join(found))
 
 
-def error_response(error: SpillwayError) -> Response:
+def error_response(scope: Scope, error: SpillwayError) -> Response:
+    scope["failure"] = error  # for the metrics and the log
     return Response(json.dumps(error.to_json()), error.status, _HEADERS.get(error.status), "application/json")
 
 
-async def _handle(request: Request, error: Exception) -> Response:
+def _explain(request: Request, error: Exception) -> SpillwayError:
     match error:
         case SpillwayError():
-            if error.status == 500:
-                log.error("%s", error)
-            return error_response(error)
+            return error
         case RequestValidationError():
-            return error_response(invalid_input(error.errors()))
-        case HTTPException():
-            code = HTTPStatus(error.status_code).name.lower()
-            body = {"error": {"code": code, "message": f"{error.detail}: {request.url.path}", "field": None}}
-            return Response(json.dumps(body), error.status_code, error.headers, "application/json")
+            return invalid_input(error.errors())
         case ClientDisconnect():
-            return error_response(InvalidInputError("the connection closed before the body was complete"))
+            return InvalidInputError("the connection closed before the body was complete")
         case _ if is_disk_full(error):
-            return error_response(StoreFullError(f"the store's disk is full; {REMEDY}"))
-    log.error("%s %s failed", request.method, request.url.path, exc_info=error)
-    return error_response(SpillwayError(f"the store could not use its disk: {error}"))
+            return StoreFullError(f"the store's disk is full; {REMEDY}")
+        case OSError() | sqlite3.Error():
+            log.error("%s %s failed", request.method, quoted(request.scope["path"]), exc_info=error)
+            return SpillwayError(f"the store could not use its disk: {error}")
+    return SpillwayError(f"the store failed with {type(error).__name__}; its log has the details")  # uvicorn logs it
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        code = HTTPStatus(error.status_code).name.lower()
+        body = {"error": {"code": code, "message": f"{error.detail}: {request.url.path}", "field": None}}
+        return Response(json.dumps(body), error.status_code, error.headers, "application/json")
+    return error_response(request.scope, _explain(request, error))
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (SpillwayError, RequestValidationError, HTTPException, ClientDisconnect, OSError, sqlite3.Error):
+    expected = (SpillwayError, RequestValidationError, HTTPException, ClientDisconnect, OSError, sqlite3.Error)
+    for kind in (*expected, Exception):
         app.add_exception_handler(kind, _handle)

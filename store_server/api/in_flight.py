@@ -7,18 +7,20 @@ from contextlib import suppress
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from store_server.api.limits import Limits
+from store_server.monitoring.metrics import Metrics
 from store_server.protocol.errors import BusyError, StalledError, TooLargeError
 
 
 class InFlight:
     """Gives each request a `claim(nbytes)` in its scope, and takes all of it back when the reply has gone."""
 
-    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+    def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics) -> None:
         self._app = app
         self._limit = limits.max_bytes_in_flight
         self._stall_seconds = limits.stall_seconds
         self._lock = threading.Lock()
         self._claimed = 0
+        metrics.gauge("in_flight_bytes", "Memory claimed by requests in progress.", lambda: self._claimed)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -53,9 +55,10 @@ class InFlight:
             except TimeoutError:
                 raise _ReaderStalledError from None
 
+        scope["claim"] = claim
         try:
             with suppress(_ReaderStalledError):  # the server closes a connection whose reply is left unfinished
-                await self._app({**scope, "claim": claim}, receive_in_time, send_in_time)
+                await self._app(scope, receive_in_time, send_in_time)
         finally:
             with self._lock:
                 self._claimed -= own

@@ -22,7 +22,8 @@ def test_a_token_guards_everything_and_a_read_token_only_reads(start_server, mon
         write(store)
         before = store.datasets()
 
-    routes = server.http.get("/openapi.json").json()["paths"] | {"/metrics": ["get"], "/": ["get"]}
+    routes = server.http.get("/openapi.json").json()["paths"]
+    assert "/metrics" in routes
     del routes["/healthz"]
     for route, methods in routes.items():
         path = route.format(name="d", segment=0, snapshot="s", key="zarr.json")

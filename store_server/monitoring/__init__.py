@@ -1,0 +1,1 @@
+"""What the store can say of itself and of its data."""
