@@ -4,14 +4,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 
-from store_server.api import datasets, inspection, monitoring, reads, replay, segments, zarr_files
+from store_server.api import dashboard, datasets, inspection, monitoring, reads, replay, segments, zarr_files
 from store_server.api.access import Access, AccessControl
 from store_server.api.errors import handle_errors
 from store_server.api.in_flight import InFlight
 from store_server.api.limits import Limits
-from store_server.api.models import ErrorBody
 from store_server.api.observer import Observer
+from store_server.api.openapi import ERROR_REPLIES, complete_document
 from store_server.monitoring.metrics import Metrics
 from store_server.storage.data_directory import DataDirectory
 
@@ -24,13 +25,14 @@ def create_app(directory: DataDirectory, limits: Limits, access: Access) -> Fast
         yield
         directory.close()
 
-    app = FastAPI(
+    app = FastAPIOffline(  # serves Swagger UI itself, not from a CDN
         title="Spillway",
         summary="Trajectory segments in, shuffled minibatches out, compressed Zarr in between.",
         version="1",
         lifespan=lifespan,
         redoc_url=None,
-        responses={"4XX": {"model": ErrorBody}},
+        static_url="/docs/static",
+        responses=ERROR_REPLIES,
     )
     metrics = Metrics(directory, limits.quota_bytes, limits.min_free_bytes)
     app.state.directory, app.state.limits, app.state.metrics = directory, limits, metrics
@@ -39,6 +41,7 @@ def create_app(directory: DataDirectory, limits: Limits, access: Access) -> Fast
     app.add_middleware(AccessControl, access=access)
     app.add_middleware(Observer, directory=directory, metrics=metrics)
     # Tried in order, so the busiest come first.
-    for module in (reads, replay, segments, datasets, zarr_files, inspection, monitoring):
+    for module in (reads, replay, segments, datasets, zarr_files, inspection, monitoring, dashboard):
         app.include_router(module.router)
+    complete_document(app)
     return app

@@ -54,19 +54,24 @@ def _depth(value: JsonValue) -> int:
 
 @router.get("")
 def list_datasets(request: Request) -> DatasetList:
+    """All datasets' metadata, ordered by name."""
     return DatasetList(datasets=[_describe(dataset) for dataset in directory_of(request).datasets()])
 
 
 @router.get("/{name}")
 def get_dataset(name: str, request: Request) -> DatasetInfo:
-    """Also brings the Zarr tree on disk up to date, so that it shows what the reply says."""
+    """A dataset's metadata. Also brings its Zarr tree on disk up to date, so that it shows what the reply says."""
     dataset = directory_of(request).get(name)
     info = _describe(dataset)
     dataset.publish()
     return info
 
 
-@router.put("/{name}", openapi_extra={"requestBody": {"content": json_content(DatasetDeclaration)}})
+@router.put(
+    "/{name}",
+    responses={201: {"model": DatasetInfo, "description": "Created"}},
+    openapi_extra={"requestBody": {"content": json_content(DatasetDeclaration)}},
+)
 async def declare_dataset(name: str, request: Request, response: Response) -> DatasetInfo:
     """Create a dataset, or replace its attributes or retention. A schema that differs from its own gets 409."""
     body = parse_json(request, await read_body(request, _MAX_DECLARATION_BYTES), DatasetDeclaration)
@@ -87,4 +92,5 @@ async def declare_dataset(name: str, request: Request, response: Response) -> Da
 
 @router.delete("/{name}", status_code=204)
 def delete_dataset(name: str, request: Request) -> None:
+    """Remove a dataset and all its files."""
     directory_of(request).delete(name)

@@ -10,12 +10,13 @@ from store_server.protocol.errors import NotFoundError
 from store_server.storage.zarr_metadata import DOCUMENT, SEGMENT_ARRAYS
 
 _BINARY = "application/octet-stream"
+_FILE = {"content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}}}
 
 router = APIRouter(tags=["zarr"])
 
 
 @router.head("/zarr/{name}/{key:path}", include_in_schema=False)
-@router.get("/zarr/{name}/{key:path}", response_class=Response)
+@router.get("/zarr/{name}/{key:path}", response_class=Response, responses={200: _FILE, 206: _FILE})
 def read_zarr(name: str, key: str, request: Request) -> Response:
     """One file of the dataset's Zarr group. Shards take `Range`."""
     dataset = directory_of(request).get(name)

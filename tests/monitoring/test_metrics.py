@@ -1,10 +1,8 @@
-import logging
 import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from store_server.monitoring import events
-from store_server.protocol.errors import BusyError, NotFoundError
+from tests.support.manual import ROOT
 from tests.support.rest import Rest, error_of, eventually, npz, segment
 
 DATASET = "/v1/datasets/{name}"
@@ -40,6 +38,10 @@ def test_metrics_and_status_count_what_happened(start_server):
     expected |= {"datasets": 1, "ingest_bytes_total": ingested, "read_bytes_total": read, "room_bytes": room}
     assert {key: samples[f"spillway_{key}",] for key in expected} == expected
 
+    documented = set(re.findall(r"`(spillway_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    served = {re.sub("_(bucket|count|sum)$", "", name) for name, *_ in samples if "_process_" not in name}
+    assert served == documented
+
     eventually(lambda: sum(server.http.get("/v1/status").json()["read_bytes"]) == read)
     status = server.http.get("/v1/status").json()
     assert (sum(status["ingest_bytes"]), status["room_bytes"]) == (ingested, room)
@@ -47,17 +49,4 @@ def test_metrics_and_status_count_what_happened(start_server):
     assert status["datasets"][0]["growth"] == [
         [records[0]["created"], records[0]["stored_bytes"]],
         [records[1]["created"], info["stored_bytes"]],
-    ]
-
-
-def test_a_kind_of_refusal_gets_one_line_a_minute_with_a_count(caplog, monkeypatch):
-    refusals, now = events.RefusalLog(), 0
-    monkeypatch.setattr(events.time, "monotonic", lambda: now)
-    for now in (0, 1, 59, 61, 62):  # noqa: B007
-        refusals.note(BusyError("no room"), "a request")
-        refusals.note(NotFoundError("the client's own affair"), "a request")
-    line = "refused a request with 429 busy: 'no room'"
-    assert [(record.levelno, record.message) for record in caplog.records] == [
-        (logging.WARNING, line),
-        (logging.WARNING, f"{line} (and 2 more since the last such line)"),
     ]

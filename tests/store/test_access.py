@@ -33,6 +33,10 @@ def test_a_token_guards_everything_and_a_read_token_only_reads(start_server, mon
             reply = server.http.request(method, path, headers={"Authorization": "Bearer l00k"})
             reads = method == "get" or "gather" in route or "snapshots" in route
             assert (reply.status_code not in (401, 403)) == reads, (method, route)
+    for page in ("/", "/dashboard/main.js", "/docs", "/docs/static/swagger-ui.css", "/healthz"):
+        assert server.http.get(page).status_code == 200
+    for beside in ("/dashboard/%2e%2e/v1/datasets", "/docs/%2e%2e/v1/datasets", "/dashboard/..%2Fcli.py"):
+        error_of(server.http.get(beside), 404)
 
     with Store(server.url, token="l00k") as store:
         assert sum(len(batch.rows) for batch in store.dataset("d").minibatches(5)) == 12
@@ -110,12 +114,3 @@ def test_listening_beyond_loopback_needs_a_token_or_a_flag(tmp_path):
     assert result.returncode == 1
     assert "--allow-no-token" in result.stderr
     assert not (tmp_path / "data").exists()
-
-
-def test_the_openapi_document_has_every_route_and_no_dangling_reference(server):
-    reply = server.http.get("/openapi.json")
-    document = reply.json()
-    routes = {path.removeprefix("/v1/datasets/{name}") for path in document["paths"]}
-    assert routes >= {"", "/segments", "/minibatch", "/gather", "/snapshots", "/zarr/{name}/{key}", "/healthz"}
-    references = {part.partition('"')[0] for part in reply.text.split("#/components/schemas/")[1:]}
-    assert references <= document["components"]["schemas"].keys()

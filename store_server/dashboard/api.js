@@ -1,0 +1,43 @@
+// Requests to the store. The token travels only in a header.
+
+const TOKEN_KEY = "spillway-token";
+const TIMEOUT_MS = 20_000;
+
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN_KEY),
+  set: (value) => sessionStorage.setItem(TOKEN_KEY, value),
+  forget: () => sessionStorage.removeItem(TOKEN_KEY),
+};
+
+/** `status` is 0 if no reply came. */
+export class StoreError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function get(path, query = {}) {
+  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null));
+  const headers = token.get() ? { Authorization: `Bearer ${token.get()}` } : {};
+  let reply, body;
+  try {
+    reply = await fetch(`v1/${path}?${search}`, {
+      headers,
+      cache: "no-store",
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+    });
+    body = JSON.parse(await reply.text(), keepLongIntegers);
+  } catch {
+    throw new StoreError(0, "The store is not answering.");
+  }
+  if (!reply.ok) throw new StoreError(reply.status, body.error?.message ?? reply.statusText);
+  return body;
+}
+
+export const datasetPath = (name) => `datasets/${encodeURIComponent(name)}`;
+
+/** A 64-bit seed must not be shown rounded. */
+function keepLongIntegers(key, value, context) {
+  return typeof value === "number" && /^-?\d{16,}$/.test(context?.source) ? BigInt(context.source) : value;
+}
