@@ -17,7 +17,8 @@ export function number(value) {
   if (value === null) return NOTHING;
   if (typeof value === "bigint" || Number.isSafeInteger(value) || !Number.isFinite(value)) return String(value);
   const size = Math.abs(value);
-  return size < 1e-4 || size >= 1e7 ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+  if (size < 1e-4 || size >= 1e7) return value.toExponential(2);
+  return String(size < 1000 ? Number(value.toPrecision(4)) : Math.round(value));
 }
 
 export const ratio = ({ raw_bytes, stored_bytes }) =>

@@ -49,8 +49,9 @@ function layoutOf(shape) {
 
 /** From a value to 0..255. Values that look like 0 to 1 or 0 to 255 keep that scale; others are stretched. */
 function brightnessFor({ low, high }) {
-  const top = low === 0 && high >= 32 && high <= 255 ? 255 : Math.max(high, 1);
-  return (value) => (255 * (value - low)) / (top - low);
+  if (low >= 0 && high <= 1) return (value) => 255 * value;
+  if (low >= 0 && high >= 32 && high <= 255) return (value) => value;
+  return (value) => (255 * (value - low)) / (high - low || 1);
 }
 
 const upTo = (length) => [...Array(Math.min(length, MAX_PLANES)).keys()];

@@ -22,11 +22,12 @@ function decode({ name, shape, dtype, data }) {
   for (let index = 0; index < raw.length; index++) raw[index] = text.charCodeAt(index);
   const exact = new ARRAYS[dtype](raw.buffer);
   const values = dtype.endsWith("int64") ? Float64Array.from(exact, Number) : exact;
-  let [low, high, isBinary] = [0, 0, true];
+  let [low, high, isBinary] = [Infinity, -Infinity, true];
   for (const value of values) {
     if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
     isBinary &&= value === 0 || value === 1;
   }
+  if (low > high) low = high = 0;
   const size = shape.reduce((product, length) => product * length, 1);
   return { name, shape, dtype, size, exact, values, low, high, isBinary };
 }
@@ -51,7 +52,11 @@ export class Trajectory {
     // Going back, end the new page where the old one starts.
     const isBefore = last && position < last.start && position >= last.start - last.steps.length;
     const start = isBefore ? Math.max(last.start - last.steps.length, 0) : position;
-    const { length, steps, fields } = await this.fetch({ start });
+    const ask = () => this.fetch({ start });
+    // The oldest steps may be evicted during the request.
+    const { length, steps, fields } = await ask().catch((error) =>
+      error.status === 410 ? ask() : Promise.reject(error),
+    );
     this.length = length;
     this.#page = { start, steps, fields: fields.map(decode) };
     return has(this.#page) ? this.#page : null;

@@ -33,9 +33,9 @@ class Summary:
 
 
 def summarise_fields(dataset: Dataset, choice: Choice, fields: list[Field], claim: Claim) -> list[Summary]:
-    table = dataset.table.chosen(choice)
+    """Each field from the segments of its own moment, since retention may replace them all within one request."""
     _claim_for(fields, claim)
-    return [_summarise(dataset, table, field, shares=len(fields)) for field in fields]
+    return [_summarise(dataset, dataset.table.chosen(choice), field, shares=len(fields)) for field in fields]
 
 
 def summarise_iterations(dataset: Dataset, choice: Choice, field: Field, claim: Claim) -> dict[int, Summary]:

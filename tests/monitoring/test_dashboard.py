@@ -76,6 +76,7 @@ def test_observations_are_drawn_pixel_for_pixel(page, rest):
     minatar[9, 4, 0] = minatar[3, 7, 1] = 1
     rows = {"atari": atari, "last": atari.transpose(1, 2, 0), "obs.bytes": rgb, "obs.floats": rgb / np.float32(255)}
     rows |= {"first": rgb.transpose(2, 0, 1), "minatar": minatar, "short": np.array([0.5, -2, np.nan])}
+    rows["scaled"] = np.where(rgb > 127, 1001.0, 1000.0)
     rest.add({name: row[None, None] for name, row in (rows | {"long": np.linspace(-1, 1, 64)}).items()})
     open_dataset(page, rest)
 
@@ -83,6 +84,7 @@ def test_observations_are_drawn_pixel_for_pixel(page, rest):
         np.testing.assert_array_equal(pictures_of(page, name), atari[..., None].repeat(3, -1))
     for name in ("obs.bytes", "obs.floats", "first"):
         np.testing.assert_array_equal(pictures_of(page, name), [rgb])
+    np.testing.assert_array_equal(pictures_of(page, "scaled"), [255 * (rgb > 127)])
     drawn = pictures_of(page, "minatar")
     lit = (drawn != drawn[0, 0, 0]).any(-1)
     np.testing.assert_array_equal(lit, [minatar.any(-1), *minatar.transpose(2, 0, 1)])

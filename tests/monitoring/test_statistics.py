@@ -7,8 +7,10 @@ import pytest
 
 from store_server.monitoring import statistics
 from store_server.monitoring.values import as_real
+from store_server.protocol.retention import Retention
 from store_server.protocol.schema import STORED_DTYPES
 from store_server.storage.data_directory import DataDirectory
+from store_server.storage.records import Declaration
 from store_server.storage.segment_table import Choice
 from tests.support import direct
 from tests.support.rest import error_of, obs_for, segment
@@ -124,6 +126,21 @@ def test_many_segments_are_sampled_and_evicted_ones_are_passed_over(directory, m
 
     found = statistics.summarise_iterations(dataset, Choice(), field, claim=lambda _: dataset.delete_segment(5))
     assert {iteration: summary.rows_read for iteration, summary in found.items()} == {0: 12, 5: 0, 10: 12, 15: 12}
+
+
+def test_later_fields_are_measured_even_if_all_segments_were_replaced_meanwhile(directory, monkeypatch):
+    directory.declare("d", Declaration(retention=Retention(segments=1)))
+    direct.append(directory, "d", segment())
+    dataset, summarise = directory.get("d"), statistics._summarise
+
+    def summarise_then_append(*arguments, **options):
+        summary = summarise(*arguments, **options)
+        direct.append(directory, "d", segment())
+        return summary
+
+    monkeypatch.setattr(statistics, "_summarise", summarise_then_append)
+    found = statistics.summarise_fields(dataset, Choice(), list(dataset.schema.fields), direct.unlimited)
+    assert [summary.rows_read for summary in found] == [12, 12, 12]
 
 
 def test_means_by_iteration_and_writers(rest):
