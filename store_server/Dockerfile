@@ -1,4 +1,4 @@
-# Built from the repository's root. The image has no JAX.
+# Built from the repository's root. The image has no JAX. It has obstore, the extra `s3`, for exports.
 FROM python:3.12-slim
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -6,7 +6,7 @@ WORKDIR /src
 
 COPY constraints.txt ./
 COPY store_server/requirements.txt store_server/
-RUN pip install --constraint constraints.txt --requirement store_server/requirements.txt
+RUN pip install --constraint constraints.txt --requirement store_server/requirements.txt obstore
 
 COPY pyproject.toml README.md ./
 COPY store_server store_server

@@ -3,10 +3,14 @@
 import sys
 from pathlib import Path
 
-from store_server.cli import errors_as_messages
+from store_server.commands.messages import errors_as_messages
+from store_server.commands.variables import from_environment
 from store_server.serve import Serve, serve
 
 if __name__ == "__main__":
     parent, data, lifetime = sys.argv[1:]
-    with errors_as_messages():
-        serve(Serve(data=Path(data), port=0), parent=int(parent), temporary=lifetime == "temporary")
+    defaults = Serve(data=Path(data), port=0, log_level="warning")  # its log reaches the trainer's terminal
+    # Variables may set its limits and its log level. Where and how it listens is the parent's business.
+    settled = vars(defaults).keys() - {"log_level"}
+    with errors_as_messages(), from_environment(defaults, settled) as options:
+        serve(options, parent=int(parent), temporary=lifetime == "temporary")

@@ -12,8 +12,8 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-import tyro
 import uvicorn
 
 from store_server.api.access import Access
@@ -31,6 +31,8 @@ class Serve:
     """Serve a data directory over HTTP.
 
     If SPILLWAY_TOKEN is set, requests need it as their bearer token. SPILLWAY_READ_TOKEN adds one that can only read.
+
+    Each option is also an environment variable. The flag wins.
     """
 
     data: Path = Path("spillway-data")
@@ -39,18 +41,25 @@ class Serve:
     """The address to listen on."""
     port: int = 8750
     """The port to listen on; 0 picks a free one."""
-    allow_no_token: tyro.conf.FlagCreatePairsOff[bool] = False
+    allow_no_token: bool = False
     """Listen beyond loopback even though no token is set."""
     ssl_certfile: Path | None = None
     """Serve HTTPS with this PEM certificate chain."""
     ssl_keyfile: Path | None = None
     """The certificate's private key, unless it is in the same file."""
-    limits: tyro.conf.OmitArgPrefixes[Limits] = field(default_factory=Limits)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """What goes to stderr: debug has each request, info datasets created and deleted, warning refusals."""
+    limits: Limits = field(default_factory=Limits)
+    """What requests may ask of the store."""
+
+    def __post_init__(self) -> None:
+        require_int("--port", self.port, 0, 65535)
 
 
 def serve(options: Serve, *, parent: int | None = None, temporary: bool = False) -> None:
     """Run until a signal comes or, if given, the `parent` process ends. A temporary directory is then removed."""
-    logging.basicConfig(format="spillway-store: %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s spillway-store: %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+    logging.getLogger("store_server").setLevel(options.log_level.upper())
     token, read_token = (os.environ.get(name, "").strip() for name in ("SPILLWAY_TOKEN", "SPILLWAY_READ_TOKEN"))
     access, limits = Access(token, read_token, any_host_name=options.allow_no_token), options.limits
     _check_tls(options)
@@ -66,7 +75,8 @@ def serve(options: Serve, *, parent: int | None = None, temporary: bool = False)
         create_app(directory, limits, access),
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,
-        log_level="warning",
+        log_config=None,  # so that its messages take the format above
+        log_level="error" if options.log_level == "error" else "warning",
         access_log=False,
         server_header=False,
         proxy_headers=False,
@@ -100,9 +110,8 @@ def _check_tls(options: Serve) -> None:
 
 
 def _listen(options: Serve, token: str) -> socket.socket:
-    port = require_int("--port", options.port, 0, 65535)
     try:
-        family, *_, address = socket.getaddrinfo(options.host, port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
         if not (token or options.allow_no_token or ipaddress.ip_address(address[0]).is_loopback):
             raise InvalidInputError(
                 f"anyone who can reach {options.host} could read and delete the data; "
@@ -110,7 +119,7 @@ def _listen(options: Serve, token: str) -> socket.socket:
             )
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
-        raise UnavailableError(f"cannot listen on {options.host}:{port}: {error.strerror}") from None
+        raise UnavailableError(f"cannot listen on {options.host}:{options.port}: {error.strerror}") from None
 
 
 def _stop_with(parent: int, server: uvicorn.Server) -> None:

@@ -1,33 +1,15 @@
 """The `verify` command."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
-import tyro
-from rich.console import Console
-from rich.progress import track
-
+from store_server.commands.options import Verify
+from store_server.commands.terminal import progress
 from store_server.protocol.errors import NotFoundError
 from store_server.storage import rebuild, scrub
 from store_server.storage.data_directory import DataDirectory
 from store_server.storage.layout import Layout
-
-
-@dataclass(frozen=True)
-class Verify:
-    """Check every shard of a data directory. The exit status is 1 if damage remains.
-
-    Without a flag it changes nothing, and a store may be running. With one, stop the store first.
-    """
-
-    data: Path = Path("spillway-data")
-    """The data directory."""
-    drop_damaged: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Delete the segments that are damaged."""
-    rebuild_catalog: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Make a new catalog from the Zarr tree. The old one, if any, is kept under another name."""
+from store_server.storage.records import Segment
 
 
 def verify(options: Verify) -> bool:
@@ -56,17 +38,22 @@ def verify(options: Verify) -> bool:
 
 def _scrub(layout: Layout, options: Verify) -> tuple[int, list[scrub.Damage]]:
     layout.check_catalog()
-    console = Console(stderr=True)
-    total, damaged = scrub.scrub(
-        layout, partial(track, console=console, transient=True, disable=not console.is_terminal)
-    )
+    total, damaged = scrub.scrub(layout, _track)
     if options.drop_damaged:
         scrub.drop(layout, damaged)
     return total, damaged
 
 
+def _track(segments: Sequence[Segment], dataset: str) -> Iterator[Segment]:
+    with progress(f"Checking {dataset}", len(segments)) as advance:
+        for segment in segments:
+            yield segment
+            advance(1)
+
+
 def _rebuild(layout: Layout, options: Verify) -> tuple[int, list[scrub.Damage]]:
-    datasets = rebuild.recover(layout)
+    with progress("Reading every shard", None):
+        datasets = rebuild.recover(layout)
     damaged = [damage for dataset in datasets for damage in dataset.damaged]
     if options.drop_damaged or not damaged:
         rebuild.replace_catalog(layout, datasets)

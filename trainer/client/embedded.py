@@ -51,6 +51,7 @@ def _await_url(output: IO[str]) -> str:
     for line in output:
         said += line
         if said.rstrip().rpartition(" at ")[2].startswith("http://127.0.0.1:"):
+            sys.stderr.write(said.rpartition("Serving ")[0])  # what it logged while starting
             return line.split()[-1]
     output.close()
     raise UnavailableError(f"the embedded store did not start: {said.strip()}")

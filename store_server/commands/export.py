@@ -1,0 +1,222 @@
+"""The `export` command."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import zarr
+from rich.filesize import decimal
+from zarr.codecs import ZstdCodec
+from zarr.storage import MemoryStore, StorePath
+
+from store_server.commands import export_format
+from store_server.commands.connection import Connection, dataset_path
+from store_server.commands.export_format import KEY, RECORD_ARRAYS, UNFINISHED, Manifest, row_bounds
+from store_server.commands.messages import counted, printable
+from store_server.commands.options import Export
+from store_server.commands.place import Place, open_place
+from store_server.commands.terminal import progress
+from store_server.protocol import message
+from store_server.protocol.errors import ConflictError, GoneError, NotFoundError, SpillwayError, TooLargeError
+from store_server.protocol.frames import Frames, decompress_rows
+from store_server.protocol.message import Column
+from store_server.protocol.schema import Field
+from store_server.storage import zarr_metadata
+from store_server.storage.zarr_metadata import DOCUMENT
+
+_CHUNK_BYTES = 2**23
+_ALL_FIELDS_CHUNK_BYTES = 2**27  # an import holds a chunk of each field
+_CHUNK_ROWS = 2**17
+_CHUNKS_AT_ONCE = 4
+_RENEW_SECONDS = 0.25  # well inside the shortest --hold-seconds
+_FRAMED = {"Content-Type": message.MEDIA_TYPE, "Accept": message.MEDIA_TYPE}
+
+
+def run(options: Export) -> None:
+    with open_place(options.destination, read_only=False) as place, Connection(options.store) as store:
+        with _Snapshot(store, options) as snapshot:
+            earlier = _earlier_arrays(place, options.overwrite)
+            try:
+                raw_bytes = _write(place, snapshot, earlier)
+            except (GoneError, NotFoundError) as error:
+                raise GoneError(
+                    f"segments were deleted during the export, or evicted after its hold lapsed ({error}). "
+                    f"{place.name} is unfinished; run the command again with --overwrite"
+                ) from None
+        rows = int(row_bounds(snapshot.records, False)[-1])
+        size = (
+            f"{counted(len(snapshot.records), 'segment')} ({counted(rows, 'row')}, {decimal(raw_bytes)} uncompressed)"
+        )
+        print(f"Exported {size} to {printable(place.name)}.")
+
+
+class _Snapshot:
+    """The chosen segments, with retention held off while they are read."""
+
+    def __init__(self, store: Connection, options: Export) -> None:
+        self._store, self._options, self._path = store, options, dataset_path(options.dataset)
+        scope = {"iteration": options.iteration, "writer": options.writer, "segments": options.segments}
+        taken = store.json("POST", f"{self._path}/snapshots", scope)
+        self._token, self._count = taken["snapshot"], taken["segments"]
+        self._renewed = time.monotonic()
+
+    def __enter__(self) -> "_Snapshot":
+        info = self._store.json("GET", self._path)
+        # Later arrivals have higher ids. If one has taken a deleted segment's place here, the renewal fails.
+        listed = self._store.segments(self._options.dataset, self._options)
+        self.records, writers = export_format.pack(itertools.islice(listed, self._count))
+        fields = [Field.from_json(field) for field in info["fields"]]
+        self.manifest = Manifest(**info, arrays=export_format.array_names(fields), writers=writers)
+        self.attrs = info["attrs"]
+        self._smallest = min(fields, key=lambda field: field.row_bytes).name
+        self._renew()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(SpillwayError):  # the hold lapses by itself
+            self._store.request("DELETE", f"{self._path}/snapshots/{self._token}")
+
+    def _renew(self) -> None:
+        query = {"snapshot": self._token, "size": 1, "fields": self._smallest}
+        self._store.request("GET", f"{self._path}/minibatch", query, headers=_FRAMED)
+        self._renewed = time.monotonic()
+
+    def row_ids(self, bounds: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The store's ids for these rows of an exported array."""
+        positions = np.arange(start, stop)
+        which = np.searchsorted(bounds, positions, side="right") - 1
+        steps, envs = np.divmod(positions - bounds[which], self.records["envs"][which])
+        return (self.records["id"][which] * self.manifest.max_steps + steps) * self.manifest.max_envs + envs
+
+    def read(self, field: Field, row_ids: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out`, which is `[count, row_bytes]` bytes."""
+        if time.monotonic() - self._renewed > _RENEW_SECONDS:
+            self._renew()
+        query = {"fields": field.name, "dataset_uid": self.manifest.uid}
+        body = b"".join(message.encode([Column.of_row_ids(row_ids)]))
+        try:
+            reply = self._store.request("POST", f"{self._path}/gather", query, content=body, headers=_FRAMED)
+        except TooLargeError:  # the store has low limits
+            if not (half := len(row_ids) // 2):
+                raise
+            self.read(field, row_ids[:half], out[:half])
+            self.read(field, row_ids[half:], out[half:])
+            return
+        rows = message.decode(np.frombuffer(reply.content, np.uint8))[1][0].rows
+        if isinstance(rows, Frames):
+            decompress_rows(rows, out)
+        else:
+            out[...] = rows
+
+
+def _earlier_arrays(place: Place, overwrite: bool) -> set[str]:
+    """The arrays of the export that is to be replaced. Anything else in the way is an error."""
+    entries = {entry for entry in place.entries() if not entry.startswith(".")}
+    if not entries:
+        return set()
+    own = {DOCUMENT, UNFINISHED}
+    try:
+        if UNFINISHED in entries:
+            arrays = set(json.loads(place.read(UNFINISHED) or b""))
+        else:
+            group = json.loads(place.read(DOCUMENT) or b"")
+            arrays = {*group["attributes"][KEY]["arrays"].values(), *RECORD_ARRAYS, "segment_start"}
+    except (ValueError, KeyError, TypeError):
+        arrays, own = set(), set()
+    if others := entries - arrays - own:
+        raise ConflictError(f"{place.name} holds {min(others)!r}, which is not part of an export; choose a new place")
+    if not overwrite:
+        kind = "an unfinished" if UNFINISHED in entries else "an"
+        raise ConflictError(f"{place.name} already holds {kind} export; pass --overwrite to replace it")
+    return arrays & entries
+
+
+def _write(place: Place, snapshot: _Snapshot, earlier: set[str]) -> int:
+    """Chunks first and metadata last: Zarr readers take a missing chunk for zeros, but refuse a missing document."""
+    manifest, records = snapshot.manifest, snapshot.records
+    columns = {name: records[part] for name, part in RECORD_ARRAYS.items()}
+    columns["segment_start"] = row_bounds(records, False)[:-1]
+    place.write(UNFINISHED, json.dumps(sorted({*earlier, *columns, *manifest.arrays.values()})).encode())
+    for key in (DOCUMENT, *(f"{name}/{DOCUMENT}" for name in earlier)):
+        place.remove(key)
+    for name in earlier:
+        place.remove_folder(name)
+
+    fields = manifest.dataset_schema().fields
+    chunk_bytes = min(_CHUNK_BYTES, _ALL_FIELDS_CHUNK_BYTES // len(fields))
+    counts = {field: int(row_bounds(records, field.per_segment)[-1]) for field in fields}
+    raw_bytes = sum(count * field.row_bytes for field, count in counts.items())
+    arrays = {}
+    with progress(f"Exporting {manifest.name}", raw_bytes) as advance:
+        for field, count in counts.items():
+            name = manifest.arrays[field.name]
+            arrays[name] = _undocumented_array(
+                StorePath(place.store, name),
+                shape=(count, *field.stored_shape),
+                dtype=field.stored_dtype,
+                chunk_rows=chunk_bytes // max(field.row_bytes, 1),
+                dimension="segment_env" if field.per_segment else "row",
+                attributes={"field": field.name, "field_dtype": field.dtype}
+                | ({"key_impl": field.key_impl} if field.key_impl else {}),
+            )
+            if field.row_bytes:
+                _copy(snapshot, field, arrays[name], advance)
+        for name, values in columns.items():
+            path = StorePath(place.store, name)
+            arrays[name] = _undocumented_array(path, values.shape, values.dtype, _CHUNK_ROWS, "segment", {})
+            arrays[name][...] = np.ascontiguousarray(values)
+        place.sync()
+
+    documents = {name: _document(array) for name, array in arrays.items()}
+    for name, document in documents.items():
+        place.write(f"{name}/{DOCUMENT}", document)
+    attributes = {"attrs": snapshot.attrs, KEY: manifest.model_dump()}
+    group = zarr_metadata.group(attributes, {name: json.loads(document) for name, document in documents.items()})
+    place.write(DOCUMENT, json.dumps(group).encode())
+    place.sync()
+    place.remove(UNFINISHED)
+    place.sync()
+    return raw_bytes
+
+
+def _undocumented_array(
+    path: StorePath,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    chunk_rows: int,
+    dimension: str,
+    attributes: dict[str, Any],
+) -> zarr.Array:
+    """An array that takes chunks at `path`, where its metadata are not yet written."""
+    described = zarr.create_array(
+        MemoryStore(),
+        shape=shape,
+        dtype=dtype,
+        chunks=tuple(max(edge, 1) for edge in (min(chunk_rows, _CHUNK_ROWS, shape[0]), *shape[1:])),
+        compressors=ZstdCodec(level=3, checksum=True),
+        chunk_key_encoding={"name": "default", "separator": "."},
+        dimension_names=[dimension, *(f"{path.path}_dim{axis}" for axis in range(len(shape) - 1))],
+        attributes=attributes,
+    )
+    assert described.metadata.zarr_format == 3
+    # Every chunk is written: zarr-python would drop one that merely equals zero, and -0.0 does.
+    return zarr.Array(zarr.AsyncArray(described.metadata, path, {"write_empty_chunks": True}))
+
+
+def _document(array: zarr.Array) -> bytes:
+    return array.metadata.to_buffer_dict(zarr.buffer.default_buffer_prototype())[DOCUMENT].to_bytes()
+
+
+def _copy(snapshot: _Snapshot, field: Field, array: zarr.Array, advance: Callable[[int], None]) -> None:
+    bounds = row_bounds(snapshot.records, field.per_segment)
+    stride = array.chunks[0] * (_CHUNKS_AT_ONCE if field.row_bytes <= _CHUNK_BYTES else 1)
+    for start in range(0, array.shape[0], stride):
+        stop = min(start + stride, array.shape[0])
+        rows = np.empty((stop - start, field.row_bytes), np.uint8)
+        snapshot.read(field, snapshot.row_ids(bounds, start, stop), rows)
+        array[start:stop] = rows.view(field.stored_dtype).reshape(len(rows), *field.stored_shape)
+        advance(rows.nbytes)

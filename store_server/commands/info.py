@@ -1,0 +1,46 @@
+"""The `info` command."""
+
+import json
+from typing import Any
+
+from rich.filesize import decimal
+
+from store_server.commands.connection import Connection, dataset_path
+from store_server.commands.ls import dataset_row
+from store_server.commands.options import Info
+from store_server.commands.terminal import print_table
+from store_server.protocol.schema import Field
+
+
+def run(options: Info) -> None:
+    with Connection(options.store) as store:
+        info = store.json("GET", dataset_path(options.dataset))
+    if options.json:
+        print(json.dumps(info, indent=2))
+        return
+    print_table(["", ""], _summary(info).items())
+    if info["fields"]:
+        print()
+        fields = map(Field.from_json, info["fields"])
+        print_table(["Field", "Dtype", "Shape", "Row size", "Kind"], map(_field_row, fields), ["Row size"])
+    if info["attrs"]:
+        print()
+        attrs = [(key, json.dumps(value, ensure_ascii=False)) for key, value in info["attrs"].items()]
+        print_table(["Attribute", "Value"], attrs)
+
+
+def _summary(info: dict[str, Any]) -> dict[str, object]:
+    bounds = [f"{name} {bound:,}" for name, bound in info["retention"].items() if bound]
+    return dataset_row(info) | {
+        "Uncompressed": decimal(info["raw_bytes"]),
+        "Max steps": info["max_steps"],
+        "Max envs": info["max_envs"],
+        "Retention": ", ".join(bounds) or "everything",
+        "Zarr path": info["zarr_path"],
+    }
+
+
+def _field_row(field: Field) -> list[object]:
+    dtype = f"{field.key_impl} key" if field.key_impl else field.dtype
+    kind = ("wide" if field.wide else "narrow") + ", per segment" * field.per_segment
+    return [field.name, dtype, field.shape, decimal(field.row_bytes), kind]
