@@ -15,6 +15,9 @@ from store_server.protocol.schema import Field
 def run(options: Info) -> None:
     with Connection(options.store) as store:
         info = store.json("GET", dataset_path(options.dataset))
+        if options.statistics:
+            path = f"{dataset_path(options.dataset)}/statistics"
+            info["statistics"] = store.json("GET", path)["fields"]
     if options.json:
         print(json.dumps(info, indent=2))
         return
@@ -23,6 +26,10 @@ def run(options: Info) -> None:
         print()
         fields = map(Field.from_json, info["fields"])
         print_table(["Field", "Dtype", "Shape", "Row size", "Kind"], map(_field_row, fields), ["Row size"])
+    if info.get("statistics"):
+        print()
+        numeric = ["Min", "Max", "Mean", "Std", "Not finite", "Rows read", "Stored"]
+        print_table(["Field", *numeric], map(_statistics_row, info["statistics"]), numeric)
     if info["attrs"]:
         print()
         attrs = [(key, json.dumps(value, ensure_ascii=False)) for key, value in info["attrs"].items()]
@@ -44,3 +51,14 @@ def _field_row(field: Field) -> list[object]:
     dtype = f"{field.key_impl} key" if field.key_impl else field.dtype
     kind = ("wide" if field.wide else "narrow") + ", per segment" * field.per_segment
     return [field.name, dtype, field.shape, decimal(field.row_bytes), kind]
+
+
+def _statistics_row(field: dict[str, Any]) -> list[object]:
+    figures = [field[figure] for figure in ("min", "max", "mean", "std")]
+    return [
+        field["name"],
+        *(f"{figure:.6g}" if isinstance(figure, float) else figure for figure in figures),
+        f"{field['non_finite']:,}",
+        f"{field['rows_read']:,} of {field['rows']:,}",
+        decimal(field["stored_bytes"]),
+    ]

@@ -59,6 +59,8 @@ class Info(Remote):
 
     dataset: DatasetName
     """The dataset's name."""
+    statistics: bool = False
+    """Also each field's range, mean and stored size. Those of a large dataset come from a sample."""
     json: bool = False
     """Print JSON, for scripts."""
 

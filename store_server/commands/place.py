@@ -1,6 +1,7 @@
 """Where an export lies: a folder, or a prefix in an S3 bucket."""
 
 import asyncio
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,8 +63,11 @@ def open_place(name: str, *, read_only: bool) -> Iterator[Place]:
             raise InvalidInputError(f"{name} is a file; expected a folder")
         yield Place(name, LocalStore(path, read_only=read_only))
         return
-    if not (parts := re.fullmatch(r"s3://([\w.-]+)(?:/(.*))?", name)):
-        raise InvalidInputError("expected a folder, or a URL like s3://BUCKET/PREFIX")
+    if not (parts := re.fullmatch(r"s3://([\w.-]+)((?:/[^/]+)*)/?", name)):
+        raise InvalidInputError("expected a folder, or a URL like s3://BUCKET/PREFIX with no doubled slash")
+    for variable in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"):  # obstore panics on these
+        if not re.fullmatch(r"https?://\S+", os.environ.get(variable, "https://unset")):
+            raise InvalidInputError(f"{variable} must start with https:// or http://, and have no spaces")
     try:
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
@@ -72,13 +76,17 @@ def open_place(name: str, *, read_only: bool) -> Iterator[Place]:
     try:
         bucket = S3Store(
             parts[1],
-            prefix=(parts[2] or "").strip("/") or None,
+            prefix=parts[2][1:] or None,
             client_options={"allow_http": True, "timeout": timedelta(minutes=10)},  # HTTP only if the endpoint says so
         )
+    except (BaseError, ValueError) as error:
+        raise InvalidInputError(_s3_complaint(name, error)) from None
+    try:
         yield Place(name, ObjectStore(bucket, read_only=read_only))
     except BaseError as error:
-        cause = " ".join(str(error).partition("Debug source")[0].split())
-        raise UnavailableError(
-            f"{name}: {cause} (S3 is set up by AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION "
-            "and AWS_ENDPOINT_URL)"
-        ) from None
+        raise UnavailableError(_s3_complaint(name, error)) from None
+
+
+def _s3_complaint(name: str, error: Exception) -> str:
+    cause = " ".join(str(error).partition("Debug source")[0].split())
+    return f"{name}: {cause} (S3 is set up by AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION, AWS_ENDPOINT_URL)"

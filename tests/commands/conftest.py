@@ -23,6 +23,7 @@ def command(server, monkeypatch, capsys):
             status = ending.code
         output, complaints = capsys.readouterr()
         assert bool(status) == fails, (status, output, complaints)
+        assert fails or not complaints
         return f"{status}{complaints}" if fails else output
 
     return run

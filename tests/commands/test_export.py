@@ -127,10 +127,15 @@ def test_the_round_trip_through_s3(command, store, server, name, tmp_path, monke
     assert store.dataset(f"{name}-more").info()["rows"] == 15
 
 
-def test_s3_without_its_extra_names_the_install_command(command, filled, monkeypatch):
+def test_s3_that_is_not_set_up_says_what_to_do(command, filled, monkeypatch):
     point_clients_at(filled.server.url, monkeypatch)
+    for url in ("s3://", "s3://bucket/a//b", "gs://bucket/a"):
+        assert "s3://BUCKET/PREFIX" in command("export", filled.name, url, fails=True)
+    assert "s3://bucket/..: " in command("export", filled.name, "s3://bucket/..", fails=True)
     monkeypatch.setitem(sys.modules, "obstore.exceptions", None)
     assert "pip install '.[s3]'" in command("export", filled.name, "s3://bucket/prefix", fails=True)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", filled.server.url.removeprefix("http://"))
+    assert "AWS_ENDPOINT_URL must start" in command("export", filled.name, "s3://bucket/prefix", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import json
-import os
 import socket
 from types import SimpleNamespace
 
@@ -7,7 +6,6 @@ import numpy as np
 import pytest
 
 from tests.support.rest import Rest, segment
-from tests.support.server import run
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e\n"
 SHOWN = r"[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e\n"
@@ -39,6 +37,15 @@ def test_ls_and_info_give_tables_and_json(command, filled, server):
     assert row_of(command("info", filled.name), "obs") == ["obs", "float32", "(8,", "10)", "320", "bytes", "wide"]
     assert row_of(command("info", empty.name), "Rows") == ["Rows", "0"]
     assert "no dataset" in command("info", "absent", fails=True)
+
+
+def test_info_shows_statistics_on_request(command, rest):
+    rest.declare()
+    assert json.loads(command("info", rest.name, "--statistics", "--json"))["statistics"] == []
+    rest.add({"reward": np.array([[1.0, 4.0, np.nan]])})
+    last = command("info", rest.name, "--statistics").splitlines()[-1]
+    assert last.split()[:9] == ["reward", "1", "4", "2.5", "1.5", "1", "3", "of", "3"]
+    assert json.loads(command("info", rest.name, "--statistics", "--json"))["statistics"][0]["mean"] == 2.5
 
 
 def test_users_text_stays_text(command, rest):
@@ -91,12 +98,11 @@ def test_on_a_terminal_rm_asks_for_the_name(on_terminal, filled):
     assert filled.request("GET").status_code == 404
 
 
-def test_progress_shows_only_on_a_terminal(on_terminal, filled, server, tmp_path):
+def test_progress_shows_only_on_a_terminal(on_terminal, command, filled, tmp_path, monkeypatch):
     assert "100%" in on_terminal("export", filled.name, tmp_path / "a").shown
     assert "100%" in on_terminal("import", tmp_path / "a", "--dataset", f"{filled.name}-copy").shown
-    environment = os.environ | {"FORCE_COLOR": "1"}
-    piped = run("spillway-store", "export", filled.name, tmp_path / "b", "--store", server.url, env=environment)
-    assert (piped.stderr, piped.stdout.count("\n"), "\x1b" in piped.stdout) == ("", 1, False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "\x1b" not in command("export", filled.name, tmp_path / "b")
 
 
 def test_tokens_proxies_and_verifys_progress(command, on_terminal, start_server, monkeypatch, tmp_path):

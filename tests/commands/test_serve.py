@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from dataclasses import fields
+from datetime import datetime
 
 import httpx
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from store_server import cli
 from store_server.api.limits import Limits
 from store_server.serve import Serve
-from tests.support.rest import segment
+from tests.support.rest import Rest, segment
 from tests.support.server import BIN
 from trainer import Store, TooLargeError
 
@@ -75,10 +76,22 @@ def test_a_store_runs_on_variables_alone_and_loads_no_commands_libraries(tmp_pat
         try:
             first = process.stdout.readline()
             assert first.startswith(f"Serving {tmp_path / 'data'} at http://127.0.0.1:")
-            httpx.get(f"{first.split()[-1]}/healthz", trust_env=False, timeout=60).raise_for_status()
+            httpx.put(f"{first.split()[-1]}/v1/datasets/run", trust_env=False, timeout=60).raise_for_status()
         finally:
             process.terminate()
     assert libraries_in((tmp_path / "log").read_text()) == {"uvicorn", "tyro"}
+    assert " INFO " in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(("level", "shown"), [("debug", {"DEBUG", "INFO", "WARNING"}), ("warning", {"WARNING"})])
+def test_the_log_has_times_and_heeds_its_level(start_server, level, shown):
+    rest = Rest(start_server("--log-level", level, "--max-rows", "1"), "run")
+    rest.add(segment())
+    assert rest.gather([0, 1]).status_code == 413
+    rest.server.stop()
+    lines = rest.server.log.read_text().splitlines()
+    assert {line.split()[1] for line in lines} == shown
+    assert all(datetime.fromisoformat(line.split()[0]).tzinfo for line in lines)
 
 
 def libraries_in(import_times):

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -53,6 +54,7 @@ def s3_server(folder, monkeypatch):
     command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
     endpoint, filer = (f"http://127.0.0.1:{ports[name]}" for name in ("s3.port", "filer.port"))
     point_clients_at(endpoint, monkeypatch)
+    monkeypatch.setenv("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")  # a new master pauses before a second volume
     log = folder / "weed.log"
     with (
         log.open("w") as output,
@@ -73,3 +75,5 @@ def s3_server(folder, monkeypatch):
             yield
         finally:
             process.kill()
+            for name in ("master", "volume", "filer", "s3"):  # no flag moves these
+                Path(f"/tmp/seaweedfs-{name}-grpc-{ports[f'{name}.port.grpc']}.sock").unlink(missing_ok=True)
