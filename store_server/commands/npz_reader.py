@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO
 
 import numpy as np
@@ -67,6 +68,8 @@ class NpzReader:
             raise InvalidInputError(f"{self.path}: {error}") from None
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise InvalidInputError(f"{self.path} is not a whole .npz, as numpy.savez writes one: {error}") from None
+        except OSError as error:
+            raise InvalidInputError(f"cannot read {self.path}: {error}") from None
 
     def _with_advice(self, error: Exception) -> InvalidInputError:
         flat = "" if self._flat else "For a [steps, ...] log, pass --no-env-axis. "
@@ -78,7 +81,7 @@ class NpzReader:
         with archive.open(entry) as stream:
             try:
                 shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(stream)[0]](stream)
-            except (ValueError, KeyError):
+            except (ValueError, KeyError, TypeError, SyntaxError, TokenError):
                 raise InvalidInputError(f"{name!r} is not a numeric .npy array; leave it out with --fields") from None
             header_bytes = stream.tell()
         if dtype.kind not in "biufcV" or dtype.names:

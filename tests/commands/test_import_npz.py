@@ -1,3 +1,5 @@
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -120,13 +122,16 @@ def test_an_unfit_array_is_refused_by_name_and_can_be_left_out(command, rest, pa
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-@pytest.mark.parametrize("harm", ["empty", "cut", "flip", "other fields"])
+@pytest.mark.parametrize("harm", ["empty", "cut", "flip", "header", "other fields"])
 def test_one_bad_file_stops_the_import_before_anything_is_stored(command, rest, tmp_path, save, harm):
     good, bad = tmp_path / "good.npz", tmp_path / "bad.npz"
     save(good, obs=np.random.default_rng(0).random((100, 3, 80)))
     content = bytearray(good.read_bytes())
     content[-2000] ^= 1
     bad.write_bytes({"cut": content[:-100], "flip": content}.get(harm, b""))
+    if harm == "header":
+        with zipfile.ZipFile(bad, "w") as archive:
+            archive.writestr("obs.npy", b"\x93NUMPY\x01\x00\x04\x00{'a'")
     if harm == "other fields":
         save(bad, **segment())
     assert "bad.npz" in command("import", good, bad, "--dataset", rest.name, "--max-steps", 10, fails=True)

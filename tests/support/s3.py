@@ -54,7 +54,6 @@ def s3_server(folder, monkeypatch):
     command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
     endpoint, filer = (f"http://127.0.0.1:{ports[name]}" for name in ("s3.port", "filer.port"))
     point_clients_at(endpoint, monkeypatch)
-    monkeypatch.setenv("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")  # a new master pauses before a second volume
     log = folder / "weed.log"
     with (
         log.open("w") as output,
