@@ -53,6 +53,7 @@ def test_the_public_names():
         "Gone",
         "InvalidInput",
         "NotFound",
+        "NotReady",
         "StoreFull",
         "TooLarge",
         "Unauthorized",

@@ -3,13 +3,16 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StrictInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StrictFloat, StrictInt
 
+from store_server.protocol.replay import MAX_EXPONENT, MAX_SAMPLES_PER_INSERT, MAX_WINDOW
 from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS
 
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
 Label = Annotated[str, Field(min_length=1, max_length=256)]
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+RowIds = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**63)]], Field(fail_fast=True, description="Row ids.")]
 
 
 def _split_commas(values: Any) -> Any:
@@ -19,6 +22,10 @@ def _split_commas(values: Any) -> Any:
 def _require_finite(attrs: dict[str, JsonValue]) -> dict[str, JsonValue]:
     json.dumps(attrs, allow_nan=False)  # Zarr readers refuse NaN
     return attrs
+
+
+def _example(**body: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body]})
 
 
 class Strict(BaseModel):
@@ -110,6 +117,7 @@ class AppendQuery(Strict):
     iteration: Natural | None = None
     policy_version: Natural | None = None
     per_segment: list[str] = Field([], description="Arrays of the .npz that are [envs, ...].")
+    timeout: Seconds = Field(0, description="How long to wait if the dataset's ratio holds appends back, before 425.")
 
 
 class ResumeQuery(Strict):
@@ -159,6 +167,38 @@ class MinibatchQuery(ScopeQuery, FieldsQuery):
     snapshot: str | None = Field(None, description="From an earlier reply, to read the same rows as it did.")
 
 
+class SampleQuery(FieldsQuery):
+    size: Positive = Field(description="How many rows, or windows, to draw.")
+    seed: int | None = Field(None, ge=0, lt=2**64, description="The same seed and state give the same rows.")
+    index: Natural = Field(0, description="Each index gives an independent sample from the same seed.")
+    length: int | None = Field(None, ge=1, le=MAX_WINDOW, description="Draw windows of this many consecutive steps.")
+    priority_exponent: float = Field(
+        0, ge=0, le=MAX_EXPONENT, description="Chances go by priority to this power; 0 is uniform."
+    )
+    importance_exponent: float = Field(1, ge=0, le=MAX_EXPONENT, description="Weights go by 1 / chance to this power.")
+    min_rows: Positive = Field(1, description="Wait until there are this many acceptable rows.")
+    min_iteration: Natural | None = Field(None, description="Accept only rows of this iteration or a later one.")
+    timeout: Seconds = Field(0, description="How long to wait for rows, or for the dataset's ratio, before 425.")
+
+
+class RatioModel(Strict):
+    samples_per_insert: float = Field(
+        gt=0, le=MAX_SAMPLES_PER_INSERT, description="The samples that each appended row earns."
+    )
+    tolerance: Natural = Field(0, description="By how many samples either side may be ahead before it waits.")
+    min_rows: Natural = Field(0, description="The first so many rows earn nothing, and samples wait for them.")
+
+    model_config = _example(samples_per_insert=8, tolerance=4096, min_rows=1000)
+
+
+class RatioInfo(RatioModel):
+    balance: float = Field(
+        description="Samples earned less samples drawn, since the ratio was set or the store started."
+    )
+
+    model_config = _example(samples_per_insert=8, tolerance=4096, min_rows=1000, balance=-256)
+
+
 class SnapshotInfo(BaseModel):
     snapshot: str
     segments: int
@@ -166,7 +206,14 @@ class SnapshotInfo(BaseModel):
 
 
 class GatherBody(Strict):
-    rows: list[Annotated[StrictInt, Field(ge=0, lt=2**63)]] = Field(fail_fast=True)
+    rows: RowIds
+
+
+class PrioritiesBody(Strict):
+    rows: RowIds
+    priorities: list[StrictFloat] = Field(fail_fast=True, description="One for each row: finite, and 0 or more.")
+
+    model_config = _example(rows=[0, 5, 63], priorities=[0.5, 2, 0.01])
 
 
 class ErrorDetail(BaseModel):

@@ -9,7 +9,7 @@ from store_server.api.context import require_within
 from store_server.protocol.errors import InvalidInputError, TooLargeError
 from store_server.protocol.frames import Frames, as_bytes, decompress_rows
 from store_server.protocol.message import Column
-from store_server.protocol.schema import Field, row_shape, segment_size
+from store_server.protocol.schema import WEIGHTS, Field, row_shape, segment_size
 from store_server.storage.column_cache import Claim
 from store_server.storage.ingest import Upload
 
@@ -91,5 +91,6 @@ def write(columns: list[Column], shape: tuple[int, ...]) -> memoryview:
             if isinstance(rows, Frames):
                 rows = decompress_rows(rows, np.empty((len(rows), field.row_bytes), np.uint8))
             with archive.open(f"{field.name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, field.values(rows).reshape(*shape, *field.shape))
+                leading = shape[:1] if field.name == WEIGHTS else shape
+                np.lib.format.write_array(entry, field.values(rows).reshape(*leading, *field.shape))
     return body.getbuffer()

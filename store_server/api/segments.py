@@ -27,8 +27,10 @@ from store_server.api.models import (
     SegmentInfo,
     SegmentPage,
 )
+from store_server.api.waiting import wake, when_ready
 from store_server.protocol import message
 from store_server.protocol.errors import require_int
+from store_server.sampling.replay import Replay
 from store_server.storage.dataset import Dataset
 from store_server.storage.ingest import Upload
 from store_server.storage.records import Origin, Segment
@@ -67,8 +69,16 @@ async def append_segment(
     A repeated `Idempotency-Key` gets 200 and the first segment's record, or 409 if the data differ.
     """
     directory, limits, claim = directory_of(request), limits_of(request), claim_of(request)
-    origin = Origin(**query.model_dump(exclude={"per_segment"}), idempotency_key=idempotency_key)
+    origin = Origin(**query.model_dump(exclude={"per_segment", "timeout"}), idempotency_key=idempotency_key)
     body = await read_body(request, limits.max_body_bytes)
+
+    def check_ratio(dataset: Dataset) -> None:
+        if dataset.would_store(origin):
+            Replay.of(dataset).check_append()
+
+    async def admit() -> None:
+        if (dataset := directory.find(name)) and dataset.settings.ratio:
+            await run_in_threadpool(check_ratio, dataset)
 
     def store() -> SegmentInfo:
         if is_framed(request, "content-type"):
@@ -83,7 +93,10 @@ async def append_segment(
         response.status_code = 201 if is_new else 200
         return _describe(dataset, segment)
 
-    return await run_in_threadpool(store)
+    await when_ready(request, name, "appends", query.timeout, admit)
+    record = await run_in_threadpool(store)
+    wake(name, "samples")
+    return record
 
 
 @router.post("/resume", status_code=201)
@@ -118,6 +131,7 @@ def list_segments(name: str, query: Annotated[PageQuery, Query()], request: Requ
 
 @router.get("/segments/{segment}")
 def get_segment(name: str, segment: Natural, request: Request) -> SegmentInfo:
+    """One segment's record."""
     dataset = directory_of(request).get(name)
     return _describe(dataset, dataset.segment(segment))
 

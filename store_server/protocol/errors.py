@@ -1,5 +1,6 @@
 """One exception tree for both sides of the wire: the store raises these, and the client raises them again."""
 
+import math
 from typing import Any, ClassVar
 
 
@@ -71,6 +72,12 @@ class StalledError(SpillwayError):
     status, code = 408, "stalled"
 
 
+class NotReadyError(SpillwayError):
+    """Flow control held a sample or an append for its whole timeout."""
+
+    status, code = 425, "not_ready"
+
+
 class BusyError(SpillwayError):
     """The store has too much in flight just now."""
 
@@ -100,6 +107,14 @@ def error_from_json(body: dict[str, Any]) -> SpillwayError:
     error = body["error"]
     kinds = {kind.code: kind for kind in SpillwayError.__subclasses__()}
     return kinds.get(error["code"], SpillwayError)(error["message"], field=error["field"])
+
+
+def require_number(name: str, value: Any, most: float = math.inf) -> float:
+    """`value` as a Python float. NumPy and JAX scalars count; text does not."""
+    if not hasattr(value, "__float__") or getattr(value, "shape", ()) != () or not 0 <= float(value) <= most:
+        bounds = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
+        raise InvalidInputError(f"{name} must be a number {bounds}, not {value!r}")
+    return float(value)
 
 
 def require_int(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:

@@ -11,7 +11,7 @@ import xxhash
 
 from store_server.protocol.errors import ChecksumError, InvalidInputError, require_int
 from store_server.protocol.frames import Frames, as_bytes
-from store_server.protocol.schema import ROW_IDS, Field
+from store_server.protocol.schema import ROW_IDS, WEIGHTS, Field
 
 MEDIA_TYPE = "application/vnd.spillway.frames.v1"
 _MAGIC = b"SPW1"
@@ -20,6 +20,8 @@ _ALIGNMENT = 8
 _CHECKSUM_BYTES = 8
 _MAX_HEADER_BYTES = 2**20
 _ROW_ID_FIELD = Field.create(ROW_IDS, "int64", ())
+WEIGHT_FIELD = Field.create(WEIGHTS, "float32", ())
+PRIORITY_FIELD = Field.create("_priority", "float32", ())
 
 Buffer = bytes | memoryview
 
@@ -32,13 +34,22 @@ class Column:
     rows: np.ndarray | Frames
 
     @classmethod
+    def of_numbers(cls, field: Field, numbers: np.ndarray) -> "Column":
+        return cls(field, as_bytes(numbers.astype(field.dtype, copy=False), len(numbers)))
+
+    @classmethod
     def of_row_ids(cls, row_ids: np.ndarray) -> "Column":
-        return cls(_ROW_ID_FIELD, as_bytes(row_ids.astype(np.int64, copy=False), len(row_ids)))
+        return cls.of_numbers(_ROW_ID_FIELD, row_ids)
+
+    def numbers(self, field: Field) -> np.ndarray:
+        if self.field != field or isinstance(self.rows, Frames):
+            raise InvalidInputError(
+                f"expected a raw {field.dtype} column named {field.name!r}, not {self.field.name!r}"
+            )
+        return self.rows.reshape(-1).view(field.stored_dtype)
 
     def row_ids(self) -> np.ndarray:
-        if self.field != _ROW_ID_FIELD or isinstance(self.rows, Frames):
-            raise InvalidInputError(f"expected a raw int64 column named {ROW_IDS!r}, not {self.field.name!r}")
-        return self.rows.reshape(-1).view("<i8")
+        return self.numbers(_ROW_ID_FIELD)
 
 
 def encode(columns: Sequence[Column], **header: Any) -> list[Buffer]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from store_server.protocol.errors import InvalidInputError, require_int
 
-ROW_IDS = "_row"
+ROW_IDS, WEIGHTS = "_row", "_weight"
 WIDE_ROW_BYTES = 256  # below this, a frame's header and index entry eat most of what compression saves
 MAX_CHOSEN_SEGMENTS = 4096  # their ids travel in a URL
 MAX_NAME_LENGTH = 256
@@ -297,8 +297,9 @@ def _check_names(fields: Sequence[Field]) -> None:
     for name, count in Counter(field.name for field in fields).items():
         if count > 1:
             raise InvalidInputError(f"{count} fields are named {name!r}; rename all but one", field=name)
-        if name == ROW_IDS:
-            raise InvalidInputError(f"field name {name!r} is kept for row ids in replies; rename it", field=name)
+        if name in (ROW_IDS, WEIGHTS):
+            kept_for = "row ids" if name == ROW_IDS else "importance weights"
+            raise InvalidInputError(f"field name {name!r} is kept for {kept_for} in replies; rename it", field=name)
     branches = {(field.per_segment, field.path[:depth]) for field in fields for depth in range(len(field.path))}
     for field in fields:
         if (field.per_segment, field.path) in branches:

@@ -1,4 +1,4 @@
-"""A seeded shuffle whose slices cost their own length, however many rows there are.
+"""Seeded draws, and a seeded shuffle whose slices cost their own length, however many rows there are.
 
 The order for a seed is part of the API, so it uses no library's generator. docs/rest.md defines it.
 """
@@ -20,14 +20,22 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
+def _key(seed: int, epoch: int) -> np.ndarray:
+    return _mix(_mix(np.array([seed], np.uint64)) ^ np.uint64(epoch))
+
+
+def fractions(count: int, seed: int, index: int) -> np.ndarray:
+    """Independent and uniform in [0, 1): the SplitMix64 stream from this seed's and index's key."""
+    return (_mix(_key(seed, index) + np.arange(count, dtype=np.uint64) * _GOLDEN) >> np.uint64(11)) * 2.0**-53
+
+
 def shuffled(count: int, seed: int, epoch: int, start: int, stop: int, step: int = 1) -> np.ndarray:
     """Entries `start:stop:step` of a permutation of `range(count)`.
 
     A Feistel network permutes a square of at least `count` cells. A result past `count` goes through it again.
     """
     side = max(math.isqrt(count - 1) + 1, _SMALLEST_SIDE)
-    key = _mix(_mix(np.array([seed], np.uint64)) ^ np.uint64(epoch))
-    round_keys = _mix(key + np.arange(_ROUNDS, dtype=np.uint64))
+    round_keys = _mix(_key(seed, epoch) + np.arange(_ROUNDS, dtype=np.uint64))
     shifts = (_mix(round_keys[:, None] + np.arange(side, dtype=np.uint64)) % np.uint64(side)).astype(np.int64)
     wrapped = np.arange(2 * side) % side  # a look-up is quicker than a division
 

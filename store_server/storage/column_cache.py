@@ -1,7 +1,9 @@
 """What the read path keeps of one field's shards, in one table, so that a gather is a few array operations."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice, repeat
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -10,7 +12,7 @@ import pyarrow as pa
 from store_server.protocol.frames import Frames, decompress_rows
 from store_server.protocol.schema import Field
 from store_server.storage import shard
-from store_server.storage.segment_table import UNSET, find
+from store_server.storage.segment_table import UNSET
 
 Rows = TypeVar("Rows", np.ndarray, Frames)
 OpenShard = Callable[[Field, int], pa.Buffer]
@@ -20,14 +22,16 @@ _LONGEST_INLINE_VIEW = 12
 
 
 class ColumnCache(Generic[Rows]):
-    """A table with a slot for each of up to `capacity` segments. The least recently read gives way."""
+    """A table with a slot for each of up to `capacity` segments. The one loaded longest ago gives way.
+
+    Loading or dropping a segment costs the same however many there are, since replay does both between its reads.
+    """
 
     def __init__(self, field: Field, open_shard: OpenShard, capacity: int, empty_table: np.ndarray) -> None:
         self._field = field
         self._open_shard = open_shard
         self._capacity = max(capacity, 1)
         self._lock = threading.Lock()
-        self._clock = 0
         self._table = empty_table
         self.clear()
 
@@ -42,15 +46,13 @@ class ColumnCache(Generic[Rows]):
     def clear(self) -> None:
         with self._lock:
             self._table = self._table[:0].copy()
-            self._resident = np.empty(0, np.int64)
-            self._last_read = np.empty(0, np.int64)
+            self._slots: OrderedDict[int, int] = OrderedDict()
+            self._free_slots: list[int] = []
             self._shards = np.empty(0, object)
-            self._reindex()
 
     def forget(self, segments: list[int]) -> None:
         with self._lock:
-            self._free(np.isin(self._resident, segments))
-            self._reindex()
+            self._free([segment for segment in segments if segment in self._slots])
 
     def read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray, claim: Claim) -> Rows:
         """Row `i` is cell `cells[i]` of segment `segments[which[i]]`. `segments` has no repeats."""
@@ -77,22 +79,18 @@ class ColumnCache(Generic[Rows]):
 
     def _slots_for(self, segments: np.ndarray) -> np.ndarray:
         """Load whichever are missing. The slots are good for as long as the lock is held."""
-        positions = find(self._ordered_resident, segments)
-        missing = np.flatnonzero(positions == UNSET)
-        self._clock += 1
-        self._last_read[self._order[positions[positions != UNSET]]] = self._clock
-        if not len(missing):
-            return self._order[positions]
-        self._grow(int(np.count_nonzero(self._resident != UNSET)) + len(missing))
-        slots = np.argsort(self._last_read)[: len(missing)]
-        self._free(slots)
-        try:
-            for slot, segment in zip(slots.tolist(), segments[missing].tolist(), strict=True):
-                self._fill(slot, self._open_shard(self._field, segment))
-                self._resident[slot], self._last_read[slot] = segment, self._clock
-        finally:
-            self._reindex()
-        return self._order[find(self._ordered_resident, segments)]
+        wanted = segments.tolist()
+        slots = np.fromiter(map(self._slots.get, wanted, repeat(UNSET)), np.int64, len(wanted))
+        missing = np.flatnonzero(slots == UNSET).tolist()
+        if len(missing) > len(self._free_slots):
+            self._grow(len(self._slots) + len(missing))
+            needed = set(wanted)
+            others = (segment for segment in self._slots if segment not in needed)
+            self._free(list(islice(others, max(len(missing) - len(self._free_slots), 0))))
+        for index in missing:
+            self._fill(self._free_slots[-1], self._open_shard(self._field, wanted[index]))
+            slots[index] = self._slots[wanted[index]] = self._free_slots.pop()
+        return slots
 
     def _grow(self, wanted: int) -> None:
         size = len(self._table)
@@ -102,16 +100,13 @@ class ColumnCache(Generic[Rows]):
         table = np.empty((size + extra, *self._table.shape[1:]), self._table.dtype)
         table[:size] = self._table
         self._table = table
-        self._resident = np.append(self._resident, np.full(extra, UNSET))
-        self._last_read = np.append(self._last_read, np.zeros(extra, np.int64))
+        self._free_slots += reversed(range(size, size + extra))
         self._shards = np.append(self._shards, np.full(extra, None))
 
-    def _free(self, slots: np.ndarray) -> None:
-        self._resident[slots], self._last_read[slots], self._shards[slots] = UNSET, 0, None
-
-    def _reindex(self) -> None:
-        self._order = np.argsort(self._resident)
-        self._ordered_resident = self._resident[self._order]
+    def _free(self, segments: list[int]) -> None:
+        slots = [self._slots.pop(segment) for segment in segments]
+        self._free_slots += slots
+        self._shards[slots] = None
 
 
 class NarrowColumn(ColumnCache[np.ndarray]):

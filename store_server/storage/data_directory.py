@@ -131,6 +131,7 @@ class DataDirectory:
     def _finish_deleting(self, settings: Settings) -> None:
         tree = self._resources.layout.zarr_root / settings.name
         shutil.rmtree(self._resources.layout.holds / settings.uid, ignore_errors=True)
+        (self._resources.layout.priorities / settings.uid).unlink(missing_ok=True)
         if tree.exists():
             shutil.rmtree(tree)
             files.sync(tree.parent)

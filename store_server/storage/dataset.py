@@ -7,7 +7,7 @@ import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +21,9 @@ from store_server.storage.column_cache import Claim
 from store_server.storage.holds import Holds
 from store_server.storage.ingest import Upload, build_shards
 from store_server.storage.layout import Layout
+from store_server.storage.priority_log import PriorityLog
 from store_server.storage.reader import CacheBudget, Reader
-from store_server.storage.records import Declaration, Fence, Origin, Segment, Settings
+from store_server.storage.records import Declaration, Fence, Origin, Ratio, Segment, Settings
 from store_server.storage.segment_table import SegmentTable
 from store_server.storage.space import Space
 from store_server.storage.zarr_metadata import SEGMENTS_A_CHUNK
@@ -40,6 +41,11 @@ class Resources:
     catalog: Catalog
     budget: CacheBudget
     hold_seconds: float
+
+
+class Follower(Protocol):
+    def follow(self, added: Segment | None, removed: list[int]) -> None:
+        """Told of each change in its turn, once readers can see it. A segment may come and go in the same one."""
 
 
 def check_upload(settings: Settings, upload: Upload, origin: Origin) -> Schema:
@@ -71,6 +77,8 @@ class Dataset:
         self._publish_lock = threading.Lock()  # taken before `_commit_lock`, never after
         self._deleted = False
         self.holds = Holds(resources.layout.holds / settings.uid, resources.hold_seconds)
+        self.priority_log = PriorityLog(resources.layout.priorities / settings.uid, resources.layout.scratch)
+        self.follower: Follower | None = None
         self.schema: Schema | None = None
         self._reader: Reader | None = None
         self._adopt(settings)
@@ -107,6 +115,21 @@ class Dataset:
                     save()
                 self._adopt(settings)
                 self._commit(None)
+
+    def set_ratio(self, ratio: Ratio | None) -> None:
+        with self._commit_lock:
+            self._require_existence()
+            if ratio != self.settings.ratio:
+                settings = replace(self.settings, ratio=ratio)
+                self._resources.catalog.save_dataset(settings)
+                self.settings = settings
+        self.publish()
+
+    def would_store(self, origin: Origin) -> bool:
+        """False for a repeat of a key, and an error for a fenced writer."""
+        _check_incarnation(self.settings, origin)
+        key = origin.idempotency_key
+        return key is None or not self._resources.catalog.segment_with_key(self.settings.uid, key)
 
     def append(self, upload: Upload, origin: Origin, digest: str) -> tuple[Segment, bool]:
         """Store a checked upload durably. Also says whether it is new, rather than a repeat of its key."""
@@ -166,7 +189,7 @@ class Dataset:
             dropped = [segment.id for segment in segments if fence.drops(segment)]
             self._resources.space.even_if_full(partial(self._resources.catalog.commit_fence, settings, dropped))
             self.settings = settings
-            self._show(self.table, np.isin(self.table.ids, dropped))
+            self._show(self.table, None, np.isin(self.table.ids, dropped))
         return fence, True
 
     def delete_segment(self, segment_id: int) -> None:
@@ -202,24 +225,27 @@ class Dataset:
         elif removed:
             self._resources.space.even_if_full(commit)
         self._retention_is_due = bool((expired & ~gone).any())
+        self._show(table, added, gone)
+
+    def _show(self, table: SegmentTable, added: Segment | None, gone: np.ndarray) -> None:
         if added:
             self._segments[added.id] = added
             self._unchecked[added.id] = set(added.checksums)
             self._changed.append(added.id)
-        self._show(table, gone)
-
-    def _show(self, table: SegmentTable, gone: np.ndarray) -> None:
         removed = table.ids[gone].tolist()
         self.table = table.where(~gone)
         for segment_id in removed:
             del self._segments[segment_id], self._unchecked[segment_id]
         self._changed += removed
         self._removed += removed
+        if self.follower:
+            self.follower.follow(added, removed)
 
     def publish(self) -> None:
         """Catch up on what acknowledgements do not wait for: put-off evictions, Zarr metadata, removing files."""
         try:
             self._publish()
+            self.priority_log.sync()
         except (OSError, sqlite3.Error) as error:  # the data are safe, and the next call tries again
             if not self._publishing_fails:
                 log.warning("could not update the Zarr metadata of %s: %s", self.settings.name, error)
@@ -253,8 +279,7 @@ class Dataset:
         with self._publish_lock, self._commit_lock:
             self._resources.space.even_if_full(partial(self._resources.catalog.mark_deleted, self.settings.uid))
             self._deleted = True
-            self.table = SegmentTable.of([], self.table.next_id)
-            self._segments.clear()
+            self._show(self.table, None, np.ones(len(self.table), bool))
         if self._reader:
             self._reader.clear()
 

@@ -20,6 +20,7 @@ class Layout:
         self.marker = self.path / "spillway.json"
         self.catalog = self.path / "catalog.sqlite"
         self.zarr_root = self.path / "zarr"
+        self.priorities = self.path / "priorities"
         self.scratch = self.path / "spillway.tmp"
         self.holds = self.path / "spillway.holds"
         self.reserve = self.path / "spillway.reserve"

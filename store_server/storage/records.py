@@ -59,6 +59,15 @@ class Fence:
 
 
 @dataclass(frozen=True)
+class Ratio:
+    """How many samples each row after the first `min_rows` earns, and by how many either side may be ahead."""
+
+    samples_per_insert: float
+    tolerance: int
+    min_rows: int
+
+
+@dataclass(frozen=True)
 class Declaration:
     """What a caller asks a dataset to be. None leaves a setting as it is."""
 
@@ -78,6 +87,7 @@ class Settings(PartialSchema):
     created: float
     attrs: dict[str, Any] = field(default_factory=dict)
     retention: Retention = field(default_factory=Retention)
+    ratio: Ratio | None = None
     fences: tuple[Fence, ...] = ()  # all that there have been, so that a late retry of any is recognised
 
     def declared(self, declaration: Declaration) -> "Settings":
@@ -100,11 +110,11 @@ class Settings(PartialSchema):
 
     def to_json(self) -> dict[str, Any]:
         fields = self.fields and [field.to_json() for field in self.fields]
-        fences = [vars(fence) for fence in self.fences]
-        return vars(self) | {"fields": fields, "retention": asdict(self.retention), "fences": fences}
+        ratio, fences = self.ratio and vars(self.ratio), [vars(fence) for fence in self.fences]
+        return vars(self) | {"fields": fields, "retention": asdict(self.retention), "ratio": ratio, "fences": fences}
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "Settings":
-        fences = tuple(Fence(**fence) for fence in body["fences"])
-        parsed: dict[str, Any] = {"retention": Retention(**body["retention"]), "fences": fences}
+        ratio, fences = body["ratio"] and Ratio(**body["ratio"]), tuple(Fence(**fence) for fence in body["fences"])
+        parsed: dict[str, Any] = {"retention": Retention(**body["retention"]), "ratio": ratio, "fences": fences}
         return cls(**body | vars(PartialSchema.from_json(body)) | parsed)

@@ -161,7 +161,9 @@ def test_no_generated_request_gives_a_500(start_server, tmp_path):
     server = start_server()
     for tag in range(3):
         Rest(server, "d").add(segment(tag), iteration=tag)
-    (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"\n[parameters]\n"path.name" = "d"\n')
+    (tmp_path / "schemathesis.toml").write_text(
+        'hooks = "hooks.py"\n[parameters]\n"path.name" = "d"\n"query.timeout" = 0\n'
+    )
     (tmp_path / "hooks.py").write_text(
         f"import schemathesis\nschemathesis.serializer.alias(['application/x-npz', {message.MEDIA_TYPE!r}], "
         "'application/octet-stream')"

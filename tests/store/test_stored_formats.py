@@ -16,7 +16,7 @@ from store_server.storage.zarr_metadata import FORMAT_VERSION
 from store_server.verify import Verify, verify
 from tests.support.rest import segment
 from tests.support.trees import assert_identical, rows_of
-from trainer import Retention, Store
+from trainer import ConflictError, Retention, Store
 
 FORMATS = Path(__file__).parent.parent / "formats"
 SIZES = [(4, 3), (4, 3), (2, 2)]
@@ -35,9 +35,14 @@ def add(writer, tag):
 def write(folder):
     with Store(data=folder) as store:
         store.dataset("empty", max_steps=5)
-        with store.dataset("run", attrs={"lr": 0.5}, retention=Retention(segments=2)).writer("w") as writer:
-            for tag in range(3):
+        dataset = store.dataset("run", attrs={"lr": 0.5}, retention=Retention(segments=2))
+        with dataset.writer("w", resume=True) as writer:
+            for tag in range(2):
                 add(writer, tag)
+            writer.flush()
+            dataset.update_priorities([12, 13], [4, 2])
+            add(writer, 2)
+        dataset.set_ratio(2, tolerance=10_000)
     for transient in ("spillway.lock", "spillway.reserve"):
         (folder / transient).unlink()
 
@@ -61,6 +66,13 @@ def test_a_stored_directory_opens_whole(tmp_path, version, rebuilt):
             expected = example(tag)
             assert_identical(batch.data, rows_of(expected, np.arange(len(rows))))
             assert batch.per_segment["state"].tolist() == [[tag, tag]] * len(rows)
+        batch = dataset.sample(500, seed=0, priority_exponent=1)
+        weights = dict.fromkeys(range(14, 24), 1) | dict.fromkeys((12, 24, 25, 27, 28), 0.25) | {13: 0.5}
+        assert dict(zip(batch.rows.tolist(), batch.weights.tolist(), strict=True)) == weights
+        ratio = store._transport.json("GET", "/v1/datasets/run/ratio")
+        assert ratio == {"samples_per_insert": 2, "tolerance": 10_000, "min_rows": 0, "balance": -500}
+        with pytest.raises(ConflictError, match="incarnation 1"), dataset.writer("w") as fenced:
+            add(fenced, 2)
 
         with dataset.writer() as writer:
             add(writer, 2)  # a repeat: this also holds the digest's definition

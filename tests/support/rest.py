@@ -104,6 +104,9 @@ class Rest:
     def minibatch(self, **query):
         return self.request("GET", "/minibatch", params=query)
 
+    def sample(self, **query):
+        return self.request("GET", "/sample", params=query)
+
     def epoch(self, size, **query):
         count = int(self.minibatch(size=size, **query).headers["Spillway-Minibatches"])
         return [arrays_of(self.minibatch(size=size, index=index, **query)) for index in range(count)]

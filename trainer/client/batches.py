@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from store_server.protocol.message import Column
+from store_server.protocol.message import WEIGHT_FIELD, Column
 from trainer.client import leaves
 from trainer.client.codecs.interface import Codec
 from trainer.client.pytree import Structure, nested_dicts
@@ -21,6 +21,8 @@ class Batch:
     """The row ids, always NumPy int64, because JAX would cut them to 32 bits."""
     per_segment: Any = None
     """Any per-segment fields that `fields=` named: for each row, the value of its segment and env."""
+    weights: np.ndarray | None = None
+    """For a sample, the importance weights: always NumPy float32 `[size]`, of which the largest is 1."""
 
 
 def decode_columns(columns: list[Column], codec: Codec) -> dict[str, Any]:
@@ -37,10 +39,12 @@ def assemble(
     """A batch in the given structures. Without one that has a place for every field, it is nested dicts."""
     *columns, row_ids = reply
     rows = row_ids.row_ids().copy()
+    weights = columns.pop().numbers(WEIGHT_FIELD).copy() if columns[-1].field == WEIGHT_FIELD else None
     return Batch(
         _tree([column for column in columns if not column.field.per_segment], codec, structure, length),
         rows.reshape(-1, length) if length else rows,
         _tree([column for column in columns if column.field.per_segment], codec, per_segment_structure, length),
+        weights,
     )
 
 

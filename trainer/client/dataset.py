@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,10 @@ from store_server.protocol.errors import (
     NotFoundError,
     SpillwayError,
     require_int,
+    require_number,
 )
-from store_server.protocol.message import Buffer, Column
+from store_server.protocol.message import PRIORITY_FIELD, WEIGHT_FIELD, Buffer, Column
+from store_server.protocol.replay import MAX_SAMPLES_PER_INSERT, check_priorities
 from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS, Field, check_dataset_name, select_fields
 from store_server.protocol.share import Share
 from trainer.client.batches import Batch, assemble
@@ -24,6 +27,7 @@ from trainer.client.codecs import codec_for
 from trainer.client.codecs.interface import Codec
 from trainer.client.epochs import read_epochs
 from trainer.client.pytree import flatten
+from trainer.client.sampler import sample_ahead, sample_query
 from trainer.client.writer import DEFAULT_PENDING_BYTES, Writer
 
 if TYPE_CHECKING:
@@ -50,6 +54,7 @@ class Dataset:
         first_step: int = 0,
         resume: bool = False,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+        timeout: float | None = None,
     ) -> Writer:
         """Start a stream of segments. Leaving its `with` block waits until all are stored.
 
@@ -59,8 +64,9 @@ class Dataset:
             resume: Take over from the earlier writers of this name. Their segments that hold step `first_step` or a
                 later one are dropped before this returns, and whatever they still send gets `ConflictError`.
             max_pending_bytes: `add` blocks while this much is waiting to be compressed or sent.
+            timeout: Seconds for which the dataset's ratio may hold a segment back. The default is the store's timeout.
         """
-        return Writer(self, name, first_step, max_pending_bytes, resume)
+        return Writer(self, name, first_step, max_pending_bytes, resume, timeout)
 
     def gather(self, rows: Any, *, fields: str | Sequence[str] | None = None, device: Any = None) -> Batch:
         """Read the rows with these ids, in this order. `fields` and `device` are as for `minibatches`."""
@@ -131,6 +137,91 @@ class Dataset:
 
         return read()
 
+    def sample(
+        self,
+        size: int,
+        *,
+        seed: int | None = None,
+        length: int | None = None,
+        priority_exponent: float = 0.0,
+        importance_exponent: float = 1.0,
+        min_rows: int | None = None,
+        min_iteration: int | None = None,
+        timeout: float | None = None,
+        fields: str | Sequence[str] | None = None,
+        device: Any = None,
+    ) -> Batch:
+        """Draw with replacement from the rows that are stored now, in one round trip. It waits until there are some.
+
+        Args:
+            size: Rows to draw, or windows if there is a `length`.
+            seed: The same seed, rows and priorities give the same batch. The default is random.
+            length: Draw windows of this many consecutive steps of one env of one writer, which gives leaves of
+                `[size, length, ...]`. A window's priority is its first row's.
+            priority_exponent: A row's chance is in proportion to its priority to this power, so 0 is uniform.
+            importance_exponent: `batch.weights` are in proportion to 1 / chance to this power.
+            min_rows: Wait until there are this many acceptable rows.
+            min_iteration: Accept only rows of this iteration or a later one.
+            timeout: Seconds to wait for rows, or for the ratio, before `NotReadyError`. The default is the store's
+                timeout, and `math.inf` waits for ever.
+            fields: As for `minibatches`.
+            device: As for `minibatches`.
+        """
+        query = sample_query(size, seed, length, priority_exponent, importance_exponent, min_rows, min_iteration)
+        return self._sample(query, _names(fields), _codec(device), 0, timeout)
+
+    def samples(
+        self,
+        size: int,
+        *,
+        seed: int | None = None,
+        length: int | None = None,
+        priority_exponent: float = 0.0,
+        importance_exponent: float = 1.0,
+        min_rows: int | None = None,
+        min_iteration: int | None = None,
+        timeout: float | None = None,
+        fields: str | Sequence[str] | None = None,
+        device: Any = None,
+    ) -> Iterator[Batch]:
+        """`sample` without end. Two batches are drawn ahead, so new rows and priorities show that much later."""
+        query = sample_query(size, seed, length, priority_exponent, importance_exponent, min_rows, min_iteration)
+        return sample_ahead(partial(self._sample, query, _names(fields), _codec(device)), timeout)
+
+    def update_priorities(self, rows: Any, priorities: Any) -> None:
+        """Set a priority of 0 or more for each row, or for each window of `[size, length]` rows.
+
+        Rows that have been evicted are ignored, and a repeated row gets its last value.
+        """
+        rows, priorities = np.asarray(rows), np.asarray(priorities)
+        if (rows.size and rows.dtype.kind not in "iu") or not np.can_cast(priorities.dtype, np.float64):
+            raise InvalidInputError(
+                f"expected integer rows and real priorities, not {rows.dtype} and {priorities.dtype}"
+            )
+        if rows.ndim == 2 and rows.size and priorities.ndim == 1:
+            rows = rows[:, 0]
+        checked = Column.of_numbers(PRIORITY_FIELD, check_priorities(rows, priorities.astype(np.float64)).ravel())
+        self._transport.send(f"{self._path}/priorities", [checked, Column.of_row_ids(rows.ravel())])
+
+    def set_ratio(self, samples_per_insert: float | None, *, tolerance: int = 0, min_rows: int = 0) -> None:
+        """Make `sample` and all writers wait for each other. This is a setting of the dataset, and None removes it.
+
+        Args:
+            samples_per_insert: How many rows or windows are drawn for each row that is added.
+            tolerance: By how many samples either side may be ahead before it waits.
+            min_rows: The first so many rows earn no samples, and sampling waits for them.
+        """
+        if samples_per_insert is None:
+            with suppress(NotFoundError):
+                self._transport.json("DELETE", f"{self._path}/ratio")
+            return
+        ratio = {
+            "samples_per_insert": require_number("samples_per_insert", samples_per_insert, MAX_SAMPLES_PER_INSERT),
+            "tolerance": require_int("tolerance", tolerance),
+            "min_rows": require_int("min_rows", min_rows),
+        }
+        self._transport.json("PUT", f"{self._path}/ratio", body=ratio)
+
     def info(self) -> dict[str, Any]:
         """The dataset's metadata, as the REST interface gives it: `fields`, `rows`, `stored_bytes` and more."""
         return self._transport.json("GET", self._path)
@@ -168,23 +259,44 @@ class Dataset:
         fields = [Field.from_json(field) for field in info["fields"]]
         if not fields:
             raise InvalidInputError(f"dataset {self.name!r} has no rows yet")
-        if names is not None and not names:
-            raise InvalidInputError("fields is empty; expected at least one name, or None for all")
-        chosen = select_fields(fields, [names] if isinstance(names, str) else names or [])
-        if self._example:
-            for name in sorted(self._example.names - {field.name for field in fields}):
-                stored = ", ".join(repr(field.name) for field in fields)
-                raise InvalidInputError(f"the example has field {name!r}; expected only {stored}", field=name)
-            for name in sorted({field.name for field in chosen if not field.per_segment} - self._example.names):
-                raise InvalidInputError(f"the example lacks field {name!r}; add it, or pass fields=", field=name)
+        chosen = select_fields(fields, _names(names))
+        self._check_example(chosen, fields)
         return chosen
+
+    def _check_example(self, chosen: list[Field], fields: list[Field] | None) -> None:
+        """`fields` are all of the dataset's, if they are known."""
+        if not self._example:
+            return
+        for name in sorted(self._example.names - {field.name for field in fields}) if fields else ():
+            stored = ", ".join(repr(field.name) for field in fields or ())
+            raise InvalidInputError(f"the example has field {name!r}; expected only {stored}", field=name)
+        for name in sorted({field.name for field in chosen if not field.per_segment} - self._example.names):
+            raise InvalidInputError(f"the example lacks field {name!r}; add it, or pass fields=", field=name)
+
+    def _sample(
+        self, query: dict[str, Any], fields: list[str], codec: Codec, index: int, timeout: float | None
+    ) -> Batch:
+        def ask(wait: float) -> list[Column]:
+            asked = query | {"fields": fields, "index": index, "timeout": wait}
+            return self._transport.columns("GET", f"{self._path}/sample", asked)
+
+        reply = self._transport.waiting(ask, timeout)
+        chosen = [column.field for column in reply[:-1] if column.field != WEIGHT_FIELD]
+        self._check_example(chosen, None if fields else chosen)
+        batch = self._assemble(reply, codec, query["length"])
+        return replace(batch, weights=np.ones(query["size"], np.float32)) if batch.weights is None else batch
 
     def _assemble(self, reply: list[Column], codec: Codec, length: int | None = None) -> Batch:
         written, per_segment = self._store._written_structures.get(self.name, (None, None))
         return assemble(reply, codec, self._example or written, per_segment, length)
 
-    def _upload(self, origin: dict[str, Any], key: str, parts: Sequence[Buffer]) -> dict[str, Any]:
-        return self._transport.upload(f"{self._path}/segments", origin, parts, key)
+    def _upload(
+        self, origin: dict[str, Any], key: str, timeout: float | None, parts: Sequence[Buffer]
+    ) -> dict[str, Any]:
+        def send(wait: float) -> dict[str, Any]:
+            return self._transport.upload(f"{self._path}/segments", origin | {"timeout": wait}, parts, key)
+
+        return self._transport.waiting(send, timeout)
 
     def _resume(self, writer: str, first_step: int) -> int:
         query = {"writer": writer, "first_step": first_step}
@@ -201,6 +313,12 @@ def _codec(device: Any) -> Codec:
     from trainer.client.devices import resolve
 
     return codec_for(resolve(device))
+
+
+def _names(fields: str | Sequence[str] | None) -> list[str]:
+    if fields is not None and not fields:
+        raise InvalidInputError("fields is empty; expected at least one name, or None for all")
+    return [fields] if isinstance(fields, str) else list(fields or ())
 
 
 def _scope(

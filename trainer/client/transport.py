@@ -19,10 +19,12 @@ from store_server.protocol import message
 from store_server.protocol.errors import (
     ChecksumError,
     InvalidInputError,
+    NotReadyError,
     SpillwayError,
     StoreFullError,
     UnavailableError,
     error_from_json,
+    require_number,
 )
 from store_server.protocol.message import Buffer, Column
 
@@ -31,6 +33,7 @@ Query = Mapping[str, Any]
 
 _RETRIED_STATUSES = {408, 429, 502, 503, 504, 507}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_LONGEST_WAIT = 1.0  # for one request, so that a silent connection is still noticed and the store can shut down
 
 
 class Transport:
@@ -69,9 +72,23 @@ class Transport:
         headers = {"Content-Type": message.MEDIA_TYPE, "Idempotency-Key": key}
         return self._request("POST", path, query, parts, headers, _parse_json)
 
+    def send(self, path: str, columns: Sequence[Column]) -> None:
+        self._request("POST", path, None, message.encode(columns), {"Content-Type": message.MEDIA_TYPE}, _parse_json)
+
     def columns(self, method: str, path: str, query: Query, parts: Sequence[Buffer] = ()) -> list[Column]:
         headers = {"Content-Type": message.MEDIA_TYPE, "Accept": message.MEDIA_TYPE}
         return self._request(method, path, query, parts, headers, lambda body: message.decode(body)[1])
+
+    def waiting(self, request: Callable[[float], Reply], timeout: float | None) -> Reply:
+        """Repeat a request that flow control holds back. It is given the seconds for which the store may hold it."""
+        timeout = self._timeout if timeout is None else require_number("timeout", timeout)
+        deadline, left = time.monotonic() + timeout, timeout
+        while True:
+            try:
+                return request(min(left, _LONGEST_WAIT, self._timeout / 8))
+            except NotReadyError as error:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise NotReadyError(f"not ready after {timeout:g} s: {error}") from None
 
     def close(self) -> None:
         """Requests in flight on other threads fail at once."""

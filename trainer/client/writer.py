@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from store_server.protocol import message
-from store_server.protocol.errors import InvalidInputError, SpillwayError, require_int
+from store_server.protocol.errors import InvalidInputError, SpillwayError, require_int, require_number
 from store_server.protocol.message import Buffer, Column
 from store_server.protocol.schema import Field, PartialSchema, Schema, segment_size
 from trainer.client import leaves
@@ -28,7 +28,13 @@ class Writer:
     """One ordered stream of segments. Get one from `Dataset.writer`."""
 
     def __init__(
-        self, dataset: "Dataset", name: str | None, first_step: int, max_pending_bytes: int, resume: bool = False
+        self,
+        dataset: "Dataset",
+        name: str | None,
+        first_step: int,
+        max_pending_bytes: int,
+        resume: bool = False,
+        timeout: float | None = None,
     ) -> None:
         if resume and name is None:
             raise InvalidInputError("resume=True needs the name of the writer to resume")
@@ -36,6 +42,7 @@ class Writer:
         self._dataset = dataset
         self._next_step = require_int("first_step", first_step)
         self._uploader = Uploader(require_int("max_pending_bytes", max_pending_bytes, 1))
+        self._timeout = None if timeout is None else require_number("timeout", timeout)
         self._incarnation = dataset._resume(self.name, self._next_step) if resume else 0
         self._schema: Schema | None = None
         self._closed = False
@@ -96,7 +103,7 @@ class Writer:
                 self._uploader.submit(
                     sum(field.row_count(length, envs) * field.row_bytes for field in fields),
                     partial(_capture, arrays, slice(start, start + length) if length < steps else None, length, envs),
-                    partial(self._dataset._upload, origin, f"{key}/{start}" if start else key),
+                    partial(self._dataset._upload, origin, f"{key}/{start}" if start else key, self._timeout),
                 )
             )
             self._next_step += length

@@ -1,0 +1,89 @@
+"""What the routes that take or return rows share."""
+
+from typing import Any
+
+import numpy as np
+from fastapi import Request, Response
+from pydantic import BaseModel
+from starlette.types import Receive, Scope, Send
+
+from store_server.api import npz
+from store_server.api.context import (
+    BINARY_CONTENT,
+    NPZ,
+    claim_of,
+    is_framed,
+    json_content,
+    limits_of,
+    read_body,
+    require_within,
+)
+from store_server.protocol import message
+from store_server.protocol.message import WEIGHT_FIELD, Buffer, Column
+from store_server.protocol.schema import Field, select_fields
+from store_server.storage.dataset import Dataset
+
+ROWS_REPLY: dict[int | str, dict[str, Any]] = {
+    200: {"description": "An array for each field, and the row ids as `_row`.", "content": BINARY_CONTENT}
+}
+_BODY_BYTES_A_NUMBER = 24
+_WORKING_BYTES_A_ROW = 192  # index arrays, on the way from a position to a frame
+_SEND_BYTES = 2**22
+
+
+class _PartsResponse(Response):
+    """Sends buffers one after another, to save joining them."""
+
+    def __init__(self, parts: list[Buffer], media_type: str) -> None:
+        super().__init__(None, headers={"content-length": str(sum(map(len, parts)))}, media_type=media_type)
+        self._parts = parts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        # In slices, so that a slow reader is not taken for a stalled one.
+        pieces = [
+            memoryview(part)[start : start + _SEND_BYTES]
+            for part in self._parts
+            for start in range(0, len(part), _SEND_BYTES)
+        ]
+        for sent, piece in enumerate(pieces, 1):
+            await send({"type": "http.response.body", "body": piece, "more_body": sent < len(pieces)})
+
+
+def chosen_fields(dataset: Dataset, names: list[str]) -> list[Field]:
+    fields = dataset.require_schema().fields
+    with_commas = [field.name for field in fields if "," in field.name]
+    parts = [[name] if any(other.startswith(name) for other in with_commas) else name.split(",") for name in names]
+    return select_fields(fields, [name for part in parts for name in part])
+
+
+def check_reply_size(request: Request, rows: int, fields: list[Field]) -> None:
+    limits = limits_of(request)
+    require_within(rows, limits.max_rows, "the reply", "rows")
+    decoded, framed = rows * sum(field.row_bytes for field in fields), is_framed(request, "accept")
+    require_within(decoded, limits.max_decoded_bytes if framed else limits.max_body_bytes, "the decoded reply")
+    claim_of(request)(rows * (_WORKING_BYTES_A_ROW + 8 * len(fields)) + (0 if framed else 3 * decoded))
+
+
+def reply(
+    request: Request, dataset: Dataset, rows: np.ndarray, fields: list[Field], weights: np.ndarray | None = None
+) -> Response:
+    """`rows` are `[count]` or `[count, length]`."""
+    columns = [
+        *dataset.gather(rows.ravel(), fields, claim_of(request)),
+        *([] if weights is None else [Column.of_numbers(WEIGHT_FIELD, weights)]),
+        Column.of_row_ids(rows.ravel()),
+    ]
+    if is_framed(request, "accept"):
+        return _PartsResponse(message.encode(columns), message.MEDIA_TYPE)
+    return _PartsResponse([npz.write(columns, rows.shape)], NPZ)
+
+
+def rows_body(model: type[BaseModel]) -> dict[str, Any]:
+    """An OpenAPI entry for a body that lists rows, as JSON or framed."""
+    content = json_content(model) | {message.MEDIA_TYPE: BINARY_CONTENT[message.MEDIA_TYPE]}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def read_rows_body(request: Request, columns: int) -> np.ndarray:
+    return await read_body(request, 1024 + _BODY_BYTES_A_NUMBER * columns * limits_of(request).max_rows)

@@ -1,0 +1,40 @@
+"""Weights that can be changed and drawn from in logarithmic time, a batch at once."""
+
+import numpy as np
+
+_FAN_OUT = 16
+
+
+class SumTree:
+    """A parent is always summed afresh from its children, so no rounding error builds up."""
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[np.ndarray] = []
+        while size > 1 or not self._levels:
+            size = -(-size // _FAN_OUT)
+            self._levels.append(np.zeros((size, _FAN_OUT)))
+        self.weights = self._levels[0].reshape(-1)
+
+    @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    def set(self, leaves: np.ndarray, weights: np.ndarray) -> None:
+        """This is quickest if `leaves` are in order."""
+        self.weights[leaves] = weights
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            leaves = leaves // _FAN_OUT
+            leaves = leaves[np.diff(leaves, prepend=-1) != 0]
+            parents.reshape(-1)[leaves] = children.take(leaves, axis=0).sum(axis=1)
+
+    def find(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The leaf at each fraction of the total, which never has weight 0, and how far into its weight that is."""
+        targets, nodes, each = fractions * self.total, np.zeros(len(fractions), np.int64), np.arange(len(fractions))
+        sums = np.zeros((len(fractions), _FAN_OUT + 1))
+        for level in reversed(self._levels):
+            np.cumsum(level.take(nodes, axis=0), axis=1, out=sums[:, 1:])
+            targets = np.minimum(targets, np.nextafter(sums[:, -1], 0))  # rounding can carry one past the end
+            children = (sums > targets[:, None]).argmax(axis=1) - 1
+            targets -= sums[each, children]
+            nodes = nodes * _FAN_OUT + children
+        return nodes, targets

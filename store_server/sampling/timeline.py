@@ -1,0 +1,102 @@
+"""Live segments and which continues which, kept up to date at a constant cost for each change."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from store_server.storage.records import Segment
+from store_server.storage.segment_table import UNSET
+
+_UNUSED = np.iinfo(np.int64).max
+_ROWS_AT_ONCE = 2**18
+
+
+class Timeline:
+    """Segments take slots in order of id, and their rows take places end to end, time-major and without padding.
+
+    Neither is used twice. When they run out, the owner makes a new timeline of the segments that are left.
+    """
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.slot_capacity = len(segments) * 3 // 2 + 64
+        self.place_capacity = sum(one.steps * one.envs for one in segments) * 3 // 2 + 4096
+        self.ids, self.first_places = np.full((2, self.slot_capacity), _UNUSED)
+        self.steps, self.envs = np.zeros((2, self.slot_capacity), np.int64)
+        self.iterations, self.following, self._preceding = np.full((3, self.slot_capacity), UNSET)
+        self.is_live = np.zeros(self.slot_capacity, bool)
+        self.slots_used = self.places_used = self.rows = 0
+        self.segments: dict[int, Segment] = {}
+        # For a writer and a step, the slots that end there and those that start there.
+        self._joints: dict[tuple[str, int], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        self._slots_of_iteration: dict[int, list[int]] = {}
+        self._known_iterations: list[int] = []
+        for segment in segments:
+            self.add(segment)
+
+    def has_room_for(self, segment: Segment) -> bool:
+        places = self.places_used + segment.steps * segment.envs
+        return self.slots_used < self.slot_capacity and places <= self.place_capacity
+
+    def add(self, segment: Segment) -> list[int]:
+        """Gives the slots that have changed, or whose continuation has."""
+        slot, iteration = self.slots_used, UNSET if segment.origin.iteration is None else segment.origin.iteration
+        self.ids[slot], self.first_places[slot], self.iterations[slot] = segment.id, self.places_used, iteration
+        self.steps[slot], self.envs[slot], self.is_live[slot] = segment.steps, segment.envs, True
+        self.segments[segment.id] = segment
+        self.slots_used += 1
+        self.places_used += segment.steps * segment.envs
+        self.rows += segment.steps * segment.envs
+        if iteration not in self._slots_of_iteration:
+            bisect.insort(self._known_iterations, iteration)
+        self._slots_of_iteration.setdefault(iteration, []).append(slot)
+        return self._rejoin(segment, slot)
+
+    def remove(self, segment_id: int) -> list[int]:
+        """Gives the same as `add`."""
+        segment, slot = self.segments.pop(segment_id), int(np.searchsorted(self.ids, segment_id))
+        self.is_live[slot], self.following[slot], self._preceding[slot] = False, UNSET, UNSET
+        self.rows -= segment.steps * segment.envs
+        return self._rejoin(segment, slot)
+
+    def _rejoin(self, segment: Segment, slot: int) -> list[int]:
+        """By the same rule as for an epoch's sequences."""
+        changed, writer, start = [slot], segment.origin.writer, segment.origin.first_step
+        if writer is None or start is None:
+            return changed
+        for side, step in enumerate((start + segment.steps, start)):
+            ending, starting = joint = self._joints[writer, step]
+            (joint[side].append if self.is_live[slot] else joint[side].remove)(slot)
+            # Whatever was joined here, or is now, is among the first two on each side.
+            self.following[ending[:2]], self._preceding[starting[:2]] = UNSET, UNSET
+            if len(ending) == len(starting) == 1 and self.envs[ending[0]] == self.envs[starting[0]]:
+                self.following[ending[0]], self._preceding[starting[0]] = starting[0], ending[0]
+            changed += ending[:2]
+        return changed
+
+    def with_iterations(self, low: int, high: int) -> list[int]:
+        """The slots with `low <= iteration < high`."""
+        start, stop = (bisect.bisect_left(self._known_iterations, bound) for bound in (low, high))
+        return [slot for one in self._known_iterations[start:stop] for slot in self._slots_of_iteration[one]]
+
+    def leading_to(self, slots: np.ndarray, length: int) -> np.ndarray:
+        """These slots and those from which a window of `length` can reach them, in order."""
+        found, left = [slots], np.full(len(slots), length - 1)
+        while len(slots):
+            slots = self._preceding[slots]
+            goes_on = (slots != UNSET) & (left > 0)
+            slots, left = slots[goes_on], left[goes_on] - self.steps[slots[goes_on]]
+            found.append(slots)
+        return np.unique(np.concatenate(found))
+
+    def in_groups(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some slots at a time, to bound the memory for their rows, with how many rows each has."""
+        counts = self.steps[slots] * self.envs[slots]
+        cuts = np.flatnonzero(np.diff(np.cumsum(counts) // _ROWS_AT_ONCE)) + 1
+        return zip(np.split(slots, cuts), np.split(counts, cuts), strict=True)
+
+
+def spans(firsts: np.ndarray, counts: np.ndarray, stride: int = 1) -> np.ndarray:
+    """`counts[i]` numbers from each `firsts[i]` on, end to end."""
+    return np.repeat(firsts - (np.cumsum(counts) - counts) * stride, counts) + np.arange(counts.sum()) * stride
