@@ -22,7 +22,7 @@ from store_server.api.inspection_models import (
     WriterInfo,
     WriterList,
 )
-from store_server.monitoring.history import Timeline, segments_by_writer
+from store_server.monitoring.history import EnvSteps, segments_by_writer
 from store_server.monitoring.statistics import Summary, summarise_fields, summarise_iterations
 from store_server.monitoring.values import as_real, stored_values
 from store_server.protocol.errors import InvalidInputError
@@ -115,11 +115,11 @@ def list_writers(name: str, request: Request) -> WriterList:
 def get_trajectory(name: str, query: Annotated[TrajectoryQuery, Query()], request: Request) -> Trajectory:
     """A page of one env's steps in time order, across one writer's segments. It is for viewing, not for training."""
     dataset = directory_of(request).get(name)
-    fields, timeline = chosen_fields(dataset, query.fields), Timeline(dataset, query.writer, query.env)
+    fields, live = chosen_fields(dataset, query.fields), EnvSteps(dataset, query.writer, query.env)
     step_bytes = sum(field.row_bytes for field in fields)
     require_within(step_bytes, _MAX_STEP_BYTES, "one step")
     count = min(query.count, max(_PAGE_BYTES // max(step_bytes, 1), 1))
-    steps = [StepInfo.model_validate(step) for step in timeline.steps(query.start, count)]
+    steps = [StepInfo.model_validate(step) for step in live.steps(query.start, count)]
     claim_of(request)(_JSON_GROWTH * step_bytes * len(steps))
     columns = dataset.gather(np.array([step.row for step in steps], np.int64), fields, claim_of(request))
-    return Trajectory(length=len(timeline), steps=steps, fields=list(map(_describe_values, columns)))
+    return Trajectory(length=len(live), steps=steps, fields=list(map(_describe_values, columns)))

@@ -13,9 +13,7 @@ from store_server.storage.data_directory import DataDirectory
 
 _METHODS = frozenset(HTTPMethod.__members__)
 _READING_TAGS = frozenset(("rows", "replay", "zarr"))
-_DATASET, _SEGMENTS = "/v1/datasets/{name}", "/v1/datasets/{name}/segments"
-_APPEND = ("POST", _SEGMENTS)
-_CREATES_OR_DELETES = {_APPEND, ("PUT", _DATASET), ("DELETE", _DATASET)}
+_APPEND = ("POST", "/v1/datasets/{name}/segments")
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +59,8 @@ class Observer:
             self._metrics.ingest.add(received)
         elif status < 300 and not _READING_TAGS.isdisjoint(getattr(route, "tags", ())):
             self._metrics.read.add(sent)
-        if (method, template) in _CREATES_OR_DELETES:
-            self._datasets.note(scope["path_params"]["name"], _client(scope))
+        if method not in ("GET", "HEAD") and (name := scope.get("path_params", {}).get("name")):
+            self._datasets.note(name, _client(scope))
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s: %d in %.1f ms, %d bytes in, %d out", _describe(scope), status, 1e3 * seconds, received, sent)
 

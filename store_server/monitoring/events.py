@@ -42,7 +42,7 @@ class RefusalLog:
 
 
 class DatasetLog:
-    """Goes by what exists after a request, since an append may create its dataset, and even one that then fails."""
+    """Goes by what exists after a request, since several routes may create a dataset, even if they then fail."""
 
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory

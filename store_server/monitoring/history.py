@@ -28,7 +28,7 @@ def segments_by_writer(dataset: Dataset) -> dict[str | None, list[Segment]]:
     return dict(sorted(found.items(), key=lambda item: -item[1][-1].id))
 
 
-class Timeline:
+class EnvSteps:
     """The live steps of one env of one writer, numbered from 0. The writer None is the segments that name none."""
 
     def __init__(self, dataset: Dataset, writer: str | None, env: int) -> None:

@@ -43,16 +43,18 @@ def test_the_log_has_datasets_refusals_and_requests_but_no_token_or_forged_line(
         send("DELETE", "appended")
     send("DELETE", "appended")
     send("PUT", "bad%0Aname")
+    send("POST", "resumed/resume?writer=w")
 
     def lines(level):
         return [record.message for record in caplog.records if record.levelno == level]
 
-    lives = ["created dataset 'appended' for 127.0.0.1", "deleted dataset 'appended' for 127.0.0.1"]
-    assert lines(logging.INFO) == ["created dataset 'declared' for 127.0.0.1", *lives, *lives]
+    created = "created dataset {!r} for 127.0.0.1".format
+    lives = [created("appended"), "deleted dataset 'appended' for 127.0.0.1"]
+    assert lines(logging.INFO) == [created("declared"), *lives, *lives, created("resumed")]
     unauthorized, full = lines(logging.WARNING)
     assert unauthorized.startswith(r"refused GET '/v1/datasets/x\nERROR forged\x1b[2J' from 127.0.0.1 with 401")
     assert "507 store_full" in full
-    assert len(lines(logging.DEBUG)) == 12
+    assert len(lines(logging.DEBUG)) == 13
     assert all(message.isprintable() for message in caplog.messages)
     assert [token for token in ("s3cret", "wr0ng") if token in caplog.text] == []
 
