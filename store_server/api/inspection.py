@@ -22,13 +22,13 @@ from store_server.api.inspection_models import (
     WriterInfo,
     WriterList,
 )
+from store_server.api.replies import chosen_fields
 from store_server.monitoring.history import EnvSteps, segments_by_writer
 from store_server.monitoring.statistics import Summary, summarise_fields, summarise_iterations
 from store_server.monitoring.values import as_real, stored_values
 from store_server.protocol.errors import InvalidInputError
 from store_server.protocol.message import Column
-from store_server.protocol.schema import Field, select_fields
-from store_server.storage.dataset import Dataset
+from store_server.protocol.schema import Field
 from store_server.storage.records import Segment
 from store_server.storage.segment_table import Choice
 
@@ -38,12 +38,6 @@ _MAX_STEP_BYTES = 2**25
 _JSON_GROWTH = 24  # a byte may widen to four, and is then copied as base64, as a string and as JSON
 
 router = APIRouter(prefix="/v1/datasets/{name}", tags=["inspection"])
-
-
-def chosen_fields(dataset: Dataset, names: list[str]) -> list[Field]:
-    fields = dataset.require_schema().fields
-    known = {field.name for field in fields}
-    return select_fields(fields, [part for name in names for part in ([name] if name in known else name.split(","))])
 
 
 def _describe_field(field: Field, summary: Summary) -> FieldStatistics:

@@ -13,7 +13,7 @@ TAGS = {
     "datasets": "A dataset is a Zarr group with one array a field. Its first segment fixes its schema.",
     "segments": "A segment is an immutable `[steps, envs, ...]` block, and the unit of appends and retention.",
     "rows": "Reading rows by id or in shuffled epochs, as `.npz` or as the stored zstd frames.",
-    "replay": "Sampling with replacement.",
+    "replay": "Sampling with replacement, priorities, and a ratio of samples to inserts.",
     "inspection": "Statistics, writers and trajectories, for people and the dashboard.",
     "zarr": "The stored files, for any Zarr reader.",
     "monitoring": "The store as a whole.",

@@ -35,9 +35,9 @@ def test_every_route_has_the_error_shape_and_says_whether_it_needs_the_token(doc
         assert ({"token": []} in operation.get("security", document["security"])) == (route != "get /healthz")
 
 
-def test_every_tag_and_parameter_is_described(document, operations):
+def test_every_route_tag_and_parameter_is_described(document, operations):
     tags = {tag["name"] for tag in document["tags"] if tag["description"]}
-    missing = [route for route, one in operations.items() if one["tags"][0] not in tags]
+    missing = [route for route, one in operations.items() if "description" not in one or one["tags"][0] not in tags]
     for route, operation in operations.items():
         missing += [f"{route} {one['name']}" for one in operation.get("parameters", ()) if "description" not in one]
     assert missing == []
