@@ -1,7 +1,10 @@
 """The structures behind replay and sequences, against plain lists."""
 
+import sys
+import tracemalloc
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +16,8 @@ from store_server.sampling.replay import Draw, Replay
 from store_server.sampling.sequences import Sequences
 from store_server.sampling.sum_tree import SumTree
 from store_server.storage.data_directory import DataDirectory
-from store_server.storage.records import Declaration
+from store_server.storage.records import Declaration, Origin
+from store_server.storage.segment_table import SegmentTable
 from tests.support.direct import append, gather
 from tests.support.rest import segment
 
@@ -104,6 +108,45 @@ def test_a_sample_whose_rows_are_evicted_before_it_reads_them_is_drawn_again(tmp
             return gather(dataset, rows.ravel())
 
         assert set(Replay.of(dataset).sample(Draw(20, 0), read)["tag"] // 10_000) == {1}
+
+
+def work_after_a_change(path, count):
+    """The calls and peak bytes that it takes to follow an append and an eviction, and then to sample and update."""
+    with closing(DataDirectory(path, cache_bytes=2**30)) as directory:
+        first = append(directory, "d", segment(), writer="w", first_step=0, iteration=0)
+        dataset = directory.get("d")
+    # One segment's files stand for all.
+    segments = [replace(first, id=n, origin=Origin("w", 0, 4 * n, n)) for n in range(count + 1)]
+    dataset._segments = {one.id: one for one in segments}
+    dataset.tree.shard_path = lambda field, _, real=dataset.tree.shard_path: real(field, 0)
+    dataset.table = SegmentTable.of(segments[:-1], count)
+    sampler, calls = Replay.of(dataset), Counter()
+
+    def learn(min_iteration):
+        for exponent in (0, 0.5):
+            rows = sampler.sample(Draw(8, 0, 0, 6, exponent, min_iteration=min_iteration), lambda rows, _: rows)
+            gather(dataset, [*rows.ravel(), 12 * dataset.table.ids[-1]])
+            sampler.update_priorities(rows[:, 0], np.ones(8, np.float32))
+
+    gather(dataset, range(0, 12 * count, 12))
+    learn(0)
+    dataset.table = SegmentTable.of(segments[1:], count + 1)
+    tracemalloc.start()
+    sys.setprofile(lambda _, event, __: calls.update([event]))
+    try:
+        sampler.follow(segments[-1], [0])
+        dataset._reader.forget([0])
+        learn(3)
+        return calls.total(), tracemalloc.get_traced_memory()[1]
+    finally:
+        sys.setprofile(None)
+        tracemalloc.stop()
+
+
+def test_a_hundred_times_the_segments_is_not_twice_the_work(tmp_path):
+    """A pass over the dataset would show as calls if Python made it, and as memory if NumPy did."""
+    few, many = (np.array(work_after_a_change(tmp_path / str(count), count)) for count in (100, 10_000))
+    assert (many < 2 * few).all(), (few, many)
 
 
 @pytest.mark.parametrize("size", [1, 16, 17, 5000])
