@@ -7,13 +7,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 EXTRAS ?=
 ARGS ?=
 
-.PHONY: run test test-install lint bench bench-peers soak lock
+.PHONY: run test test-slow test-install lint bench bench-peers soak lock
 
 run: .venv/installed-$(EXTRAS)
 	$(BIN)/spillway-train ppo --env Breakout-MinAtar $(ARGS)
 
 test: .venv/installed-dev .venv/installed-$(EXTRAS)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install $(ARGS)

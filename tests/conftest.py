@@ -1,4 +1,5 @@
 import os
+import tempfile
 import uuid
 
 import pytest
@@ -13,10 +14,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # The developer's own store must not be touched, and child trainers need room on the GPU.
-for variable in ("SPILLWAY_URL", "SPILLWAY_TOKEN", "SPILLWAY_READ_TOKEN"):
-    os.environ.pop(variable, None)
+for variable in [name for name in os.environ if name.startswith("SPILLWAY_")]:
+    del os.environ[variable]
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
+
+
+def pytest_configure(config):
+    """Workers and child trainers share what they compile, for this run only."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="spillway-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
 @pytest.fixture(scope="session")

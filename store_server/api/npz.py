@@ -32,7 +32,7 @@ def read_upload(
         raise InvalidInputError(f"per_segment names {name!r}, which is not in the .npz", field=name)
     known_by_name = {field.name: field for field in known}
     described = [
-        (_describe(name, array, name in per_segment, known_by_name.get(name)), array) for name, array in arrays
+        (describe_array(name, array, name in per_segment, known_by_name.get(name)), array) for name, array in arrays
     ]
     steps, envs = segment_size([(field, array.shape) for field, array in described])
     columns = [Column(field, as_bytes(array, field.row_count(steps, envs))) for field, array in described]
@@ -65,7 +65,7 @@ def _read_arrays(body: np.ndarray, max_bytes: int, claim: Claim) -> list[tuple[s
     return arrays
 
 
-def _describe(name: str, array: np.ndarray, per_segment: bool, known: Field | None) -> Field:
+def describe_array(name: str, array: np.ndarray, per_segment: bool, known: Field | None) -> Field:
     """An .npz cannot say that an array is bfloat16, PRNG keys or per-segment, so the dataset's field does."""
     dtype, key_impl = array.dtype.name, None
     if known:

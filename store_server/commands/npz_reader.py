@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from store_server.api.npz import _describe
+from store_server.api.npz import describe_array
 from store_server.commands.options import Import
 from store_server.protocol.errors import InvalidInputError
 from store_server.protocol.frames import as_bytes
@@ -93,7 +93,7 @@ class NpzReader:
         if self._flat and (shape or per_segment):
             shape = (1, *shape) if per_segment else (shape[0], 1, *shape[1:])
         try:
-            field = _describe(name, np.broadcast_to(np.empty((), dtype), shape), per_segment, known)
+            field = describe_array(name, np.broadcast_to(np.empty((), dtype), shape), per_segment, known)
         except InvalidInputError as error:
             raise self._with_advice(error) from None
         return _Array(field, entry, shape, dtype, fortran_order, header_bytes)
