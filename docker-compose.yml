@@ -25,7 +25,7 @@ services:
     restart: unless-stopped
 
   # docker compose run --rm trainer ppo --env CartPole-v1
-  trainer:
+  trainer: &trainer
     profiles: [trainer]
     build:
       context: .
@@ -38,6 +38,25 @@ services:
     depends_on:
       store:
         condition: service_healthy
+
+  # docker compose --profile actors up --scale actor=4
+  # A restarted learner resumes. Set SPILLWAY_RUN to a new name for a new run.
+  learner:
+    <<: *trainer
+    profiles: [actors]
+    command:
+      - learner
+      - --env=${SPILLWAY_ENV:-CartPole-v1}
+      - --dataset=${SPILLWAY_RUN:-actors}
+      - --out=runs/${SPILLWAY_RUN:-actors}
+      - --resume
+
+  actor:
+    <<: *trainer
+    profiles: [actors]
+    command: [actor, "--dataset=${SPILLWAY_RUN:-actors}"]
+    deploy:
+      replicas: 2
 
 volumes:
   data:

@@ -1,26 +1,23 @@
 """`make bench`, or `python -m benchmarks`."""
 
 import sys
-from functools import partial
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import tyro
 
-from benchmarks import feed, gpu, report, scale, training
+from benchmarks import feed, gpu, learning, memory, population, replay, report, scale, training
+from benchmarks.measure import Figure
 
-Part = Literal["feed", "training", "scale", "gpu", "gpu-rehearsal"]
-_PARTS: dict[str, Any] = {
-    "feed": feed.run,
-    "training": training.run,
-    "scale": scale.run,
-    "gpu": gpu.run,
-    "gpu-rehearsal": partial(gpu.run, rehearse=True),
-}
+Part = Literal["feed", "training", "scale", "replay", "population", "learning", "gpu", "gpu-memory", "gpu-rehearsal"]
 
 
 def main(
-    only: tuple[Part, ...] = ("feed", "training", "scale", "gpu"), rounds: int = 5, out: Path = Path("runs/bench")
+    only: tuple[Part, ...] = ("feed", "training", "scale", "replay", "population"),
+    rounds: int = 5,
+    out: Path = Path("runs/bench"),
 ) -> None:
     """Measure Spillway beside its peers. Run nothing else on the machine meanwhile.
 
@@ -29,11 +26,22 @@ def main(
         rounds: Samples of each figure.
         out: The folder for results.json, results.md and results.png.
     """
+    parts: dict[Part, Callable[[int], Iterable[Figure]]] = {
+        "feed": feed.run,
+        "training": training.run,
+        "scale": scale.run,
+        "replay": replay.run,
+        "population": population.run,
+        "learning": lambda _: learning.run(out / "learning.png"),
+        "gpu": gpu.run,
+        "gpu-memory": memory.run,
+        "gpu-rehearsal": lambda rounds: chain(gpu.run(rounds, rehearse=True), memory.run(rounds, rehearse=True)),
+    }
     figures = []
     try:
         for part in only:
             print(f"Measuring {part}", file=sys.stderr)
-            for figure in _PARTS[part](rounds):
+            for figure in parts[part](rounds):
                 figures.append(figure)
     finally:  # a part that fails does not cost the figures before it
         report.write(figures, out)

@@ -27,7 +27,7 @@ _CONTENDERS = {
 }
 
 
-def _pythons() -> Iterator[tuple[str, list[str]]]:
+def peer_pythons() -> Iterator[tuple[str, list[str]]]:
     for name, (_, environment) in _CONTENDERS.items():
         if environment is None:
             yield name, [sys.executable]
@@ -39,7 +39,7 @@ def _pythons() -> Iterator[tuple[str, list[str]]]:
 
 
 def run(rounds: int) -> Iterator[Figure]:
-    pythons = dict(_pythons())
+    pythons = dict(peer_pythons())
     for workload in WORKLOADS:
         path = path_of(workload)
         with scratch() as folder, ExitStack() as stack:

@@ -12,16 +12,16 @@ import optax
 
 from benchmarks.measure import seconds
 from trainer.envs import make_envs
-from trainer.ppo.config import PpoConfig
 from trainer.ppo.networks import ActorCritic
+from trainer.settings.ppo import PpoConfig
 
-CONFIG = PpoConfig()
+CONFIG = PpoConfig.of(env="Breakout-MinAtar")
 
 
 class PlainPpo:
     def __init__(self) -> None:
         self._envs = make_envs(CONFIG.env, CONFIG.num_envs)
-        self._network: Any = ActorCritic(self._envs.actions, CONFIG.hidden_sizes)
+        self._network: Any = ActorCritic(self._envs.actions, CONFIG)
         rate = optax.linear_schedule(
             CONFIG.learning_rate, 0, CONFIG.iterations * CONFIG.epochs * CONFIG.num_minibatches
         )
@@ -68,7 +68,7 @@ class PlainPpo:
 
     def _act(self, params: Any, actor: Any, key: jax.Array) -> tuple[Any, Any]:
         (env_state, obs), (action_key, step_key) = actor, jax.random.split(key)
-        policy, value = self._network.apply(params, obs)
+        policy, value, _ = self._network.apply(params, obs)
         action = policy.sample(action_key)
         step = self._envs.step(step_key, env_state, action)
         done = step.terminated | step.truncated
@@ -80,7 +80,7 @@ class PlainPpo:
         scaled = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
         def loss(params: Any) -> jax.Array:
-            policy, value = self._network.apply(params, obs)
+            policy, value, _ = self._network.apply(params, obs)
             ratio = jnp.exp(policy.log_prob(action) - log_prob)
             gain = jnp.minimum(ratio * scaled, ratio.clip(1 - CONFIG.clip, 1 + CONFIG.clip) * scaled)
             error = 0.5 * (value - target) ** 2

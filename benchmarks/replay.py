@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.feed import OURS, REVERB, _pythons
+from benchmarks.feed import OURS, REVERB, peer_pythons
 from benchmarks.measure import Figure, Worker, in_turns, ratio, scratch, seconds, store_process
-from benchmarks.scale import _with_narrow_fields
+from benchmarks.scale import with_narrow_fields
 from benchmarks.workloads import path_of
 from trainer import Dataset, Retention, Store
 
@@ -39,7 +39,7 @@ class _Buffer:
     def __init__(self, store: Store, obs: np.ndarray, rows: int) -> None:
         blocks = obs.reshape(-1, _STEPS, _ENVS, *obs.shape[2:])
         segments = -(-rows // (_STEPS * _ENVS))
-        self._segments = cycle([_with_narrow_fields(block) for block in blocks])
+        self._segments = cycle([with_narrow_fields(block) for block in blocks])
         self._random = np.random.default_rng(0)
         self._dataset: Dataset = store.dataset("replay", retention=Retention(segments=segments))
         self._writer = self._dataset.writer()
@@ -103,7 +103,7 @@ def run(rounds: int, small: int = 10**6) -> Iterator[Figure]:
     """Reverb gets only the smaller size: it takes rows one at a time, and keeps them all in memory."""
     path, reverb = path_of("minatar"), None
     with scratch() as folder, ExitStack() as stack:
-        if python := dict(_pythons()).get(REVERB):
+        if python := dict(peer_pythons()).get(REVERB):
             target = "benchmarks.contenders.reverb_table:PrioritisedReverb"
             reverb = stack.enter_context(closing(Worker(target, path, small, _EXPONENT, python=python)))
             reverb.start("fill")

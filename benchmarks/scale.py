@@ -22,7 +22,7 @@ _LARGE_BYTES = 50e9
 _CLIENTS, _WINDOW_SECONDS = 8, 5.0
 
 
-def _with_narrow_fields(obs: np.ndarray) -> dict[str, np.ndarray]:
+def with_narrow_fields(obs: np.ndarray) -> dict[str, np.ndarray]:
     random, shape = np.random.default_rng(0), obs.shape[:2]
     action, reward, done = (
         random.integers(0, 4, shape, np.int32),
@@ -34,7 +34,7 @@ def _with_narrow_fields(obs: np.ndarray) -> dict[str, np.ndarray]:
 
 def _segments(workload: str, steps: int) -> list[dict[str, np.ndarray]]:
     obs = np.load(path_of(workload))
-    return [_with_narrow_fields(part) for part in np.split(obs, len(obs) // steps)]
+    return [with_narrow_fields(part) for part in np.split(obs, len(obs) // steps)]
 
 
 def _fill(dataset: Dataset, segments: list[dict[str, np.ndarray]], total: int) -> None:
@@ -144,7 +144,7 @@ class BareClient:
     """A trainer's traffic with no training in between: it uploads a rollout of Atari frames and reads four epochs."""
 
     def __init__(self, url: str) -> None:
-        self._segments = [_with_narrow_fields(np.array(np.load(path_of("atari-breakout"), "r")[:32]))]
+        self._segments = [with_narrow_fields(np.array(np.load(path_of("atari-breakout"), "r")[:32]))]
         self._store = Store(url)
         self._dataset = self._store.dataset(f"client-{os.getpid()}", retention=Retention(segments=1))
 

@@ -1,6 +1,6 @@
 """Whole PPO iterations on MinAtar, with each storage and as a plain loop."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -10,10 +10,17 @@ TRAINER = "benchmarks.trainers:Trainer"
 _ITERATIONS = 10
 
 
+def warm_up(workers: Collection[Worker]) -> None:
+    """All compile at once, and have finished before any is timed."""
+    for worker in workers:
+        worker.start("steps_a_second", 1)
+    for worker in workers:
+        worker.result()
+
+
 def compare(table: str, workers: dict[str, Worker], iterations: int, rounds: int) -> Iterator[Figure]:
     """Steps a second for each worker, and as a share of those of the one called "device"."""
-    for worker in workers.values():
-        worker.call("steps_a_second", 1)  # all have finished starting before any is timed
+    warm_up(workers.values())
     rates = in_turns({name: partial(one.call, "steps_a_second", iterations) for name, one in workers.items()}, rounds)
     for name, samples in rates.items():
         yield Figure(table, name, "steps/s", samples)

@@ -19,8 +19,12 @@ def _atari(game: str) -> np.ndarray:
     return np.stack([envs.step(random.integers(0, envs.single_action_space.n, ENVS))[0] for _ in range(STEPS)])
 
 
-def _played(envs: Any) -> np.ndarray:
+def _played(name: str) -> np.ndarray:
     import jax
+
+    from trainer.envs import make_envs
+
+    envs = make_envs(name, ENVS)
 
     def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         action_key, step_key = jax.random.split(key)
@@ -31,18 +35,6 @@ def _played(envs: Any) -> np.ndarray:
     return np.asarray(jax.lax.scan(step, state, jax.random.split(jax.random.key(1), STEPS))[1])
 
 
-def _craftax() -> np.ndarray:
-    from benchmarks.craftax_envs import CraftaxEnvs
-
-    return _played(CraftaxEnvs(ENVS))
-
-
-def _minatar() -> np.ndarray:
-    from trainer.envs import make_envs
-
-    return _played(make_envs("Breakout-MinAtar", ENVS))
-
-
 def _dense() -> np.ndarray:
     return np.random.default_rng(0).standard_normal((STEPS, ENVS, 2048), np.float32)
 
@@ -50,8 +42,8 @@ def _dense() -> np.ndarray:
 WORKLOADS: dict[str, Callable[[], np.ndarray]] = {
     "atari-breakout": partial(_atari, "breakout"),
     "atari-ms-pacman": partial(_atari, "ms_pacman"),
-    "craftax": _craftax,
-    "minatar": _minatar,
+    "craftax": partial(_played, "Craftax-Symbolic-v1"),
+    "minatar": partial(_played, "Breakout-MinAtar"),
     "dense": _dense,
 }
 

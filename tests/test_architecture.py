@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import trainer
-from trainer import offload
+from trainer import envs, offload
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,8 +36,12 @@ def test_the_server_imports_neither_jax_nor_the_trainer():
         ("store_server/protocol", "store_server", ["protocol"]),
         ("store_server/storage", "store_server", ["protocol", "storage"]),
         ("store_server/sampling", "store_server", ["protocol", "storage", "sampling"]),
+        ("store_server/monitoring", "store_server", ["protocol", "storage", "monitoring"]),
         ("trainer/client", "trainer", ["client"]),
         ("trainer/offload", "trainer", ["client", "offload"]),
+        ("trainer/envs", "trainer", ["envs"]),
+        ("trainer/settings", "trainer", ["settings"]),
+        ("trainer/learning", "trainer", ["offload", "settings", "learning"]),
     ],
 )
 def test_a_layer_imports_only_those_below_it(folder, package, allowed):
@@ -61,4 +65,5 @@ def test_the_public_names():
     errors = {f"{name}Error" for name in (*errors, "Unavailable", "Spillway")}
     assert set(trainer.__all__) == errors | {"Batch", "Dataset", "Retention", "Store", "Writer"}
     assert all(issubclass(getattr(trainer, name), trainer.SpillwayError) for name in errors)
-    assert offload.__all__ == ["Rollout", "scan"]
+    assert offload.__all__ == ["Plan", "Rollout", "plan", "scan"]
+    assert envs.__all__ == ["Actions", "Envs", "Step", "make_envs"]

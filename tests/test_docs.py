@@ -12,6 +12,7 @@ from tests.support.manual import ROOT, code_blocks
 from tests.support.server import BIN
 
 DOCS = ROOT / "docs"
+PAGES_WITH_PYTHON = "client", "environments", "format", "monitoring", "planning", "replay"
 SCRIPTS = [DOCS / "examples" / f"ppo_{name}.py" for name in ("before", "after")]
 
 
@@ -35,7 +36,7 @@ def test_the_move_takes_about_ten_lines_and_the_manual_shows_them():
     assert [line for line in shown if line.startswith(("+", "-"))] == changed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/format.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_WITH_PYTHON)])
 def test_python_examples_run_and_their_assertions_hold(page):
     for block in code_blocks(page, "python"):
         assert "assert " in block

@@ -15,6 +15,8 @@ import yaml
 
 from tests.support.rest import eventually, segment
 from trainer import Store
+from trainer.settings.loading import load
+from trainer.settings.ppo import ActorConfig, LearnerConfig
 
 ROOT = Path(__file__).parent.parent
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
@@ -47,11 +49,19 @@ def test_every_dependency_is_pinned_and_the_images_are_among_them():
     assert set((ROOT / "store_server/requirements.txt").read_text().splitlines()[1:]) < set(project["dependencies"])
 
 
+@pytest.mark.parametrize(("service", "kind"), [("learner", LearnerConfig), ("actor", ActorConfig)])
+def test_the_actors_profile_has_valid_commands(monkeypatch, service, kind):
+    described = COMPOSE["services"][service]
+    name, *flags = (re.sub(r"\$\{\w+:-(.*?)\}", r"\1", word) for word in described["command"])
+    monkeypatch.setenv("SPILLWAY_URL", described["environment"]["SPILLWAY_URL"])
+    assert (name, described["profiles"], load(kind, flags, name).dataset) == (service, ["actors"], "actors")
+
+
 def test_compose_accepts_the_file():
     for command in (["docker", "compose"], ["docker-compose"]):
         if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:
-            services = subprocess.check_output([*command, "--profile", "trainer", "config", "--services"], cwd=ROOT)
-            assert set(services.split()) == {b"store", b"trainer"}
+            services = subprocess.check_output([*command, "--profile", "*", "config", "--services"], cwd=ROOT)
+            assert set(services.split()) == {b"store", b"trainer", b"learner", b"actor"}
             return
     pytest.skip("Docker Compose is not installed")
 

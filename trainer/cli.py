@@ -1,42 +1,88 @@
-"""The `spillway-train` command."""
+"""The `spillway-train` command. JAX takes seconds to load, so it waits until the flags have been checked."""
 
+import json
 import os
 import sys
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import tyro
 
 from store_server.protocol.errors import SpillwayError
-from trainer.ppo.config import PpoConfig
-from trainer.progress import format_return
+from trainer import reports
+from trainer.settings.dqn import DqnConfig
+from trainer.settings.evaluation import EvalConfig
+from trainer.settings.loading import load
+from trainer.settings.ppo import ActorConfig, LearnerConfig, PlanConfig, PpoConfig
+
+
+def _ppo(config: PpoConfig) -> str:
+    from trainer.learning.teams import joined
+
+    with joined(config) as team:  # first: importing the environments starts JAX, and then it is too late to join
+        from trainer.ppo.run import train
+
+        return reports.summary(*train(config, team))
+
+
+def _plan(config: PlanConfig) -> str:
+    from trainer.ppo.run import plan
+
+    planned = plan(config)
+    return json.dumps(asdict(planned), indent=2) if config.json else reports.plan(config, planned)
+
+
+def _eval(config: EvalConfig) -> str:
+    from trainer.runs.evaluation import evaluate
+
+    result = evaluate(config)
+    return json.dumps(result, indent=2) if config.json else reports.evaluation(result)
+
+
+def _dqn(config: DqnConfig) -> str:
+    from trainer.dqn.run import train
+
+    return reports.summary(*train(config))
+
+
+def _learner(config: LearnerConfig) -> str:
+    from trainer.actors.learner import train
+
+    return reports.summary(*train(config))
+
+
+def _actor(config: ActorConfig) -> str:
+    from trainer.actors.actor import act
+
+    return f"The learner has finished. This actor uploaded {act(config)} segments."
+
+
+_COMMANDS: dict[str, tuple[Any, Callable[[Any], str]]] = {
+    "ppo": (PpoConfig, _ppo),
+    "plan": (PlanConfig, _plan),
+    "eval": (EvalConfig, _eval),
+    "dqn": (DqnConfig, _dqn),
+    "learner": (LearnerConfig, _learner),
+    "actor": (ActorConfig, _actor),
+}
 
 
 def main() -> None:
     # JAX would take three quarters of the GPU at once, and leave no room for a second trainer.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name not in _COMMANDS:  # this prints the help, or the mistake, and exits
+        kinds = {name: kind for name, (kind, _) in _COMMANDS.items()}
+        tyro.extras.subcommand_cli_from_dict(kinds, prog="spillway-train", args=[name])
+    kind, command = _COMMANDS[name]
     try:
-        config = tyro.extras.subcommand_cli_from_dict({"ppo": PpoConfig}, prog="spillway-train")
-        from trainer.ppo.run import train  # JAX takes seconds to load, which --help and mistakes should not wait for
-
-        _print_summary(*train(config))
+        print(command(load(kind, arguments, f"spillway-train {name}")))
     except (SpillwayError, OSError) as error:
         sys.exit(f"spillway-train: {error}")
     except KeyboardInterrupt:
         print("spillway-train: interrupted", file=sys.stderr)
         sys.exit(130)
-
-
-def _print_summary(summary: dict[str, Any], path: Path) -> None:
-    lines = {"Summary": str(path)}
-    if summary["steps_per_second"]:
-        lines["Speed"] = f"{summary['steps_per_second']:,.0f} steps a second"
-    lines["Return"] = f"{format_return(summary['final_return'])} (mean of up to 100 latest episodes)"
-    if summary["dataset"]:
-        lines["Compression"] = f"{summary['compression_ratio']:.1f}x, by the {summary['codec']} codec"
-        lines["Zarr data"] = summary["zarr_path"]
-    for label, text in lines.items():
-        print(f"{label:<13}{text}")
 
 
 if __name__ == "__main__":

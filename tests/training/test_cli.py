@@ -1,19 +1,24 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import matplotlib.colors
+import matplotlib.image
 import numpy as np
 import psutil
 import pytest
 import xarray
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.proxy import Proxy
 from tests.support.rest import contents, eventually, segment
-from tests.support.server import BIN, run
+from tests.support.server import run
+from tests.support.training import command, started, summary_in
 
 CARTPOLE = ["--env", "CartPole-v1", "--num-envs", 8, "--num-steps", 32, "--total-steps", 1100, "--segment-steps", 16]
 
@@ -21,12 +26,14 @@ CARTPOLE = ["--env", "CartPole-v1", "--num-envs", 8, "--num-steps", 32, "--total
 def train(out, *flags, **options):
     result = run("spillway-train", "ppo", "--out", out, *flags, **options)
     assert result.returncode == 0, result.stderr
-    return json.loads((out / "summary.json").read_text()), result
+    return summary_in(out), result
 
 
 @pytest.fixture(scope="module")
 def on_device(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("device"), *CARTPOLE, "--storage", "device")[0]
+    out = tmp_path_factory.mktemp("device")
+    command("ppo", *CARTPOLE, "--storage", "device", "--out", out)
+    return summary_in(out)
 
 
 def test_the_main_job_learns_and_leaves_zarr_data(tmp_path):
@@ -35,7 +42,7 @@ def test_the_main_job_learns_and_leaves_zarr_data(tmp_path):
     assert summary["final_returns"] == [summary["final_return"]]
     assert summary["final_return"] > 4 > 1 > first_return
     assert (summary["steps"], summary["rows_fetched"]) == (18 * 8192, 4 * 18 * 8192)
-    assert summary["steps_per_second"] > 0
+    assert min(summary[name] for name in ("steps_per_second", "upload_wait_seconds", "fetch_wait_seconds")) > 0
     assert summary["compression_ratio"] > 15
     for shown in (f"{summary['final_return']:.2f}", f"{summary['compression_ratio']:.1f}x", summary["zarr_path"]):
         assert shown in result.stdout
@@ -91,54 +98,86 @@ def test_a_trainer_rides_out_a_restart_and_bad_connections(start_server, tmp_pat
 
 
 def test_a_trainer_stops_with_the_cause_when_the_store_stays_away(proxy, tmp_path):
-    proxy.fault = lambda method, path: "drop request" if method == "POST" else None
-    result = run("spillway-train", "ppo", *CARTPOLE, "--out", tmp_path, "--store", proxy.url, "--store-timeout", 2)
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].startswith(
-        f"spillway-train: the store at {proxy.url} has not answered for 2 s: "
-    )
+    proxy.fault = lambda method, path: "drop request" if "/segments" in path else None
+    with pytest.raises(SystemExit, match=f"^spillway-train: the store at {proxy.url} has not answered for 2 s: "):
+        command("ppo", *CARTPOLE, "--out", tmp_path, "--store", proxy.url, "--store-timeout", 2)
 
 
 def test_a_run_does_not_take_over_a_dataset_that_has_data(rest, tmp_path):
     rest.add(segment())
     before = rest.info()
-    result = run("spillway-train", "ppo", "--out", tmp_path, "--store", rest.server.url, "--dataset", rest.name)
-    assert (result.returncode, "already has data" in result.stderr) == (1, True)
+    with pytest.raises(SystemExit, match="already has data"):
+        command("ppo", "--out", tmp_path, "--store", rest.server.url, "--dataset", rest.name)
     assert rest.info() == before
 
 
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        (["--env", "Breakout"], "did you mean Breakout-MinAtar"),
-        (["--num-minibatches", 7], "--num-minibatches 7 does not divide the rollout's 8192 rows"),
-        (["--micro-batch-size", 300], "try 128 or 256"),
-        (["--total-steps", 100], "--total-steps 100 is less than"),
-        (["--num-envs", 0], "--num-envs must be"),
-        (["--discount", "nan"], "--discount must be"),
-        (["--storage", "host", "--store", "http://127.0.0.1:1"], "no use with --storage host"),
-        (["--store", "localhost"], "URL must look like"),
+        (["ppo", "--env", "Breakout"], "did you mean Breakout-MinAtar"),
+        (["ppo", "--store", "localhost"], "URL must look like"),
+        (["ppo", "--resume", "--out", "nowhere"], "no run to resume in nowhere"),
+        (["eval", "nowhere"], "nowhere is not the --out folder of a run"),
+        (["actor", "--dataset", "d"], "an actor needs --store"),
     ],
 )
-def test_bad_flags_get_a_message_and_change_nothing(tmp_path, flags, complaint):
-    result = run("spillway-train", "ppo", *flags, cwd=tmp_path)
-    assert result.returncode in (1, 2)
-    assert complaint in " ".join(result.stderr.replace("│", "").split())
-    assert "Traceback" not in result.stderr
+def test_a_mistake_gets_a_message_and_changes_nothing(tmp_path, monkeypatch, flags, complaint):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=complaint):
+        command(*flags)
     assert not list(tmp_path.iterdir())
 
 
+def test_help_and_mistakes_do_not_wait_for_jax():
+    def output_of(*flags):
+        result = run("spillway-train", *flags, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "COLUMNS": "200"})
+        assert not re.search(r"\| +jax$|Traceback", result.stderr, re.MULTILINE)
+        return result.returncode, result.stdout + result.stderr
+
+    assert all(name in output_of()[1] for name in ("ppo", "plan", "eval", "dqn", "learner", "actor"))
+    assert "(default: 1024)" in output_of("ppo", "--env", "Craftax-Symbolic-v1", "--help")[1]
+    assert output_of("ppo", "--num-minibatches", 7)[0] == 1
+    assert output_of("pop")[0] == 2
+
+
+def test_a_sweep_reports_each_agent_and_outlives_one_that_diverges(tmp_path):
+    flags = "--storage", "device", "--sweep", "learning-rate=0,1e38", "--num-seeds", 2, "--seed", 5
+    printed = command("ppo", *CARTPOLE, "--out", tmp_path, *flags)
+    summary = summary_in(tmp_path)
+    assert [tuple(agent.values()) for agent in summary["agents"]] == [
+        (0, 5, False),
+        (0, 6, False),
+        (1e38, 5, True),
+        (1e38, 6, True),
+    ]
+    assert summary["final_returns"][2:] == [None, None]
+    assert summary["final_return"] == pytest.approx(np.mean(summary["final_returns"][:2]))
+    assert re.search(r"learning_rate=1e\+38 seed=6 +diverged", printed)
+
+    records = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [record["step"] for record in records] == [256, 512, 768, 1024]
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for tag in ("entropy", "return"):
+        assert [event.value for event in board.Scalars(tag)] == pytest.approx([record[tag] for record in records])
+    assert board.Scalars("returns/learning_rate_0")[-1].value == pytest.approx(summary["final_return"])
+    picture = matplotlib.image.imread(tmp_path / "curve.png")[..., :3]
+    assert (np.abs(picture - matplotlib.colors.to_rgb("C0")).max(-1) < 0.05).sum() > 300  # the line
+
+
+def test_a_run_that_diverges_says_so_and_leaves_no_checkpoint(tmp_path):
+    with pytest.raises(SystemExit, match="training diverged"):
+        command("ppo", *CARTPOLE, "--out", tmp_path, "--storage", "device", "--learning-rate", 1e38)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
 def test_ctrl_c_ends_the_trainer_and_its_store(tmp_path):
-    command = [BIN / "spillway-train", "ppo", "--env", "CartPole-v1", "--total-steps", "1000000000", "--out", tmp_path]
+    flags = "ppo", *CARTPOLE, "--total-steps", 10**9, "--out", tmp_path
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its child
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as trainer:
-        try:
-            eventually(lambda: list(tmp_path.glob("store/zarr/*/obs/c.*")), 120)
-            (store,) = psutil.Process(trainer.pid).children()
-            trainer.send_signal(signal.SIGINT)
-            assert "interrupted" in trainer.communicate(timeout=60)[1]
-        finally:
-            trainer.kill()
+    with started(*flags, stderr=subprocess.PIPE, text=True, start_new_session=True) as trainer:
+        eventually(lambda: list(tmp_path.glob("store/zarr/*/obs/c.*")), 120)
+        (store,) = psutil.Process(trainer.pid).children()
+        trainer.send_signal(signal.SIGINT)
+        assert "interrupted" in trainer.communicate(timeout=60)[1]
     assert (trainer.returncode, store.is_running()) == (130, False)
 
 

@@ -1,3 +1,4 @@
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -82,6 +83,32 @@ def test_keeping_everything_fetches_nothing(storage):
     _, minibatches = rollout.scan(lambda carry, minibatch: (carry, minibatch), None, POSITIONS)
     assert_identical(minibatches, reference(jax.random.key(0), XS, POSITIONS)[2][1])
     assert rollout.rows_fetched == 0
+
+
+def test_fields_for_the_record_are_stored_but_not_fetched(storage):
+    _, rollout = offload.scan(step, jax.random.key(0), XS, storage=storage, record_only="obs.brain")
+    ys = reference(jax.random.key(0), XS, POSITIONS)[1]
+    expected = rows_of(ys._replace(obs=ys.obs | {"brain": None}), POSITIONS[0])
+    assert_identical(next(rollout.minibatches(POSITIONS)), expected)
+    if not isinstance(storage, str):
+        assert_identical(storage.gather(POSITIONS[0]).data.obs["brain"], rows_of(ys, POSITIONS[0]).obs["brain"])
+
+
+def test_waits_for_uploads_and_for_fetches_are_counted_apart(proxy, name):
+    delays = {"/segments": 0.5, "/gather": 0}
+    proxy.fault = lambda method, path: time.sleep(sum(delay for route, delay in delays.items() if route in path))
+    with Store(proxy.url) as store, store.dataset(name).writer("mine") as writer:
+        for _ in range(2):  # the first compiles while its segment is on the way
+            _, rollout = offload.scan(step, jax.random.key(0), XS, storage=writer)
+            next(rollout.minibatches(POSITIONS))
+        uploading, fetching = rollout.upload_wait_seconds, rollout.fetch_wait_seconds
+        delays["/gather"] = 0.5
+        next(rollout.minibatches(POSITIONS))
+        assert (uploading > 0.1, rollout.fetch_wait_seconds - fetching > 0.4) == (True, True)
+        assert [(one["writer"], one["iteration"]) for one in store.dataset(name).segments()] == [
+            ("mine", 0),
+            ("mine", 1),
+        ]
 
 
 def test_it_runs_on_the_gpu_codecs_code(dataset, monkeypatch):

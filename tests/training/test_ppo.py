@@ -2,130 +2,59 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy import stats
 
+from tests.support.toy_envs import Darts
+from tests.support.training import TOYS, trained
 from tests.support.trees import assert_identical
-from trainer import InvalidInputError
 from trainer.client import prefetch
-from trainer.envs import Actions, Step, make_envs
-from trainer.episodes import Episodes
-from trainer.ppo import objective
-from trainer.ppo.algorithm import Ppo
-from trainer.ppo.config import PpoConfig
-from trainer.ppo.networks import Gaussian
+
+TOY = {"num_envs": 32, "num_steps": 4, "total_steps": 128 * 60, "num_minibatches": 2, "learning_rate": 0.01}
+SMALL = {"num_envs": 8, "num_steps": 30, "total_steps": 8 * 30 * 4, "num_minibatches": 3, "epochs": 2}
+MEMORY = {"env": "MemoryChain-bsuite", "num_envs": 32, "num_steps": 32, "total_steps": 40_000, "learning_rate": 3e-3}
 
 
-@pytest.mark.parametrize(
-    ("terminated", "truncated", "middle"),
-    [
-        (False, False, (2 + 0.5 * 30 - 20) + 0.25 * (3 + 0.5 * 40 - 30)),
-        (True, False, 2 - 20),
-        (False, True, 2 + 0.5 * 100 - 20),
-        (True, True, 2 - 20),
-    ],
-)
-def test_advantages_at_each_kind_of_episode_end(terminated, truncated, middle):
-    def column(*values):
-        return jnp.array(values)[:, None]
-
-    advantages = objective.generalised_advantages(
-        reward=column(1.0, 2.0, 3.0),
-        value=column(10.0, 20.0, 30.0),
-        terminated=column(False, terminated, False),
-        truncated=column(False, truncated, False),
-        final_value=column(0.0, 100.0, 0.0),
-        last_value=jnp.array([40.0]),
-        discount=0.5,
-        gae_lambda=0.5,
-    )
-    assert advantages[:, 0].tolist() == [(1 + 0.5 * 20 - 10) + 0.25 * middle, middle, 3 + 0.5 * 40 - 30]
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "loss", "slope"),
-    [
-        (1.1, 2.0, -2.2, -2.2),
-        (1.5, 2.0, -2.4, 0.0),
-        (0.5, 2.0, -1.0, -1.0),
-        (0.5, -2.0, 1.6, 0.0),
-        (1.5, -2.0, 3.0, 3.0),
-    ],
-)
-def test_the_objective_is_flat_only_where_the_policy_has_gained_enough(ratio, advantage, loss, slope):
-    arguments = jnp.log(jnp.array([ratio])), jnp.zeros(1), jnp.array([advantage]), 0.2
-    value, gradient = jax.value_and_grad(objective.clipped_policy_loss)(*arguments)
-    assert (float(value), float(gradient[0])) == pytest.approx((loss, slope), abs=1e-5)
-
-
-def test_a_stray_axis_is_an_error_and_not_a_broadcast():
-    with pytest.raises(InvalidInputError, match="expected one shape"):
-        objective.value_loss(jnp.zeros((4, 1)), jnp.zeros(4))
-
-
-def test_the_gaussian_agrees_with_the_normal_density():
-    mean, log_std, action = jnp.array([[1.0, -2.0]]), jnp.array([[0.5, -1.0]]), jnp.array([[0.3, -1.5]])
-    policy = Gaussian(mean, log_std)
-    np.testing.assert_allclose(policy.log_prob(action), stats.norm.logpdf(action, mean, jnp.exp(log_std)).sum(), 1e-5)
-    many = Gaussian(*(jnp.tile(x, (20_000, 1)) for x in policy))
-    np.testing.assert_allclose(-many.log_prob(many.sample(jax.random.key(0))).mean(), policy.entropy(), 0.02)
-
-
-def test_episodes_keep_the_latest_hundred_returns_across_rollouts():
-    random = np.random.default_rng(0)
-    episodes, running, finished = Episodes.start(4), np.zeros(4), []
-    for chance in (0.0, 0.1, 0.9, 0.05):
-        reward, ended = random.integers(0, 5, (40, 4)).astype(np.float32), random.random((40, 4)) < chance
-        episodes = episodes.after(reward, ended)
-        for rewards, ends in zip(reward, ended, strict=True):
-            running += rewards
-            finished += running[ends].tolist()
-            running[ends] = 0
-        np.testing.assert_array_equal(episodes.latest, ([np.nan] * 100 + finished)[-100:])
-
-
-class TwoRooms:
-    """Half of the episodes start in room 0, which pays nothing and leads to room 1. That pays 1 a step for ever.
-
-    Every episode is truncated after one step. With a discount of 1/2 the true values are 1 and 2. Treating
-    truncation as termination gives 0 and 1, and bootstrapping from the reset observation gives 1/2 and 3/2.
-    """
-
-    actions = Actions(2, continuous=False)
-
-    def reset(self, key):
-        room = jax.random.bernoulli(key, 0.5, (32,)).astype(jnp.int32)
-        return room, jax.nn.one_hot(room, 2)
-
-    def step(self, key, room, action):
-        always = jnp.ones(32, bool)
-        return Step(*self.reset(key), room.astype(jnp.float32), ~always, always, jax.nn.one_hot(always * 1, 2))
-
-
-def trained(config, storage, envs=None):
-    ppo = Ppo(config, envs or make_envs(config.env, config.num_envs), storage)
-    state = ppo.init(jax.random.key(config.seed))
-    for _ in range(config.iterations):
-        state = ppo.iterate(state)
-    return ppo, state.learner.params
+def assert_close(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-4), actual, expected)
 
 
 def test_truncation_bootstraps_from_the_final_observation(dataset):
-    config = PpoConfig(num_envs=32, num_steps=4, total_steps=128 * 40, num_minibatches=2, discount=0.5)
-    ppo, params = trained(config, dataset, TwoRooms())
-    np.testing.assert_allclose(ppo._apply(params, jnp.eye(2))[1], [1.0, 2.0], atol=0.03)
+    ppo, state = trained(dataset, env=f"{TOYS}:TwoRooms", discount=0.5, **TOY)
+    np.testing.assert_allclose(ppo.acting.apply(state.learner.policy, jnp.eye(2))[1], [1, 2], atol=0.03)
 
 
-def test_gymnax_gives_the_observation_before_the_reset():
-    envs = make_envs("CartPole-v1", 2)
-    state, _ = envs.reset(jax.random.key(0))
-    state = state.replace(time=jnp.array([499, 0]), x=jnp.array([1.0, 1.0]))
-    step = envs.step(jax.random.key(1), state, jnp.zeros(2, jnp.int32))
-    assert (step.truncated.tolist(), step.terminated.tolist()) == ([True, False], [False, False])
-    np.testing.assert_allclose(step.final_obs[:, 0], [1.0, 1.0], atol=0.01)
-    np.testing.assert_allclose(step.obs[:, 0], [0.0, 1.0], atol=0.06)
+def test_values_are_the_true_ones_and_each_agent_has_its_own_discount():
+    """Episodes of three steps straddle rollouts of four, so the value after the last step matters too."""
+    ppo, state = trained(env=f"{TOYS}:Corridor", sweep=("discount=0.5,1",), **TOY)
+    values = jax.vmap(lambda policy: ppo.acting.apply(policy, jnp.eye(3))[1])(state.learner.policy)
+    np.testing.assert_allclose(values, [[2, 4, 8], [8, 8, 8]], atol=0.05)
+    np.testing.assert_array_equal(state.returns, 8)
 
 
-SMALL = {"num_envs": 8, "num_steps": 30, "total_steps": 8 * 30 * 8, "num_minibatches": 3, "epochs": 2}
+def test_a_continuous_policy_finds_the_best_action_in_badly_scaled_dict_observations():
+    settings = TOY | {"total_steps": 128 * 250, "learning_rate": 3e-3, "network": "cnn", "entropy_weight": 0.0}
+    ppo, state = trained(env=f"{TOYS}:Darts", normalize_obs=True, normalize_rewards=True, **settings)
+    aim = jnp.array([-0.8, 0.0, 0.5])
+    choices, values, _ = ppo.acting.apply(state.learner.policy, Darts.shown(aim))
+    np.testing.assert_allclose(choices.mean, jnp.stack([aim, -aim], axis=1), atol=0.1)
+    assert float(choices.log_std.max()) < -0.7
+    assert float(jnp.abs(values).max()) < 1 < -float(state.returns.mean())  # it learns scaled, and reports unscaled
+
+
+def test_a_recurrent_policy_solves_a_memory_task_that_the_mlp_cannot(dataset):
+    """The answer is shown five steps before it is asked for. A right one pays 1 and a wrong one -1."""
+    recurrent = trained(dataset, recurrent=True, sequence_steps=16, segment_steps=5, **MEMORY)[1]
+    assert float(recurrent.returns.mean()) > 0.9 > 0.3 > float(trained(**MEMORY)[1].returns.mean())
+
+
+def test_sequences_replay_the_memory_that_acted():
+    """With a rate of 0, any divergence would come from a wrong first state, order or reset."""
+    ppo, state = trained(**MEMORY | {"total_steps": 1024, "learning_rate": 0.0}, recurrent=True, sequence_steps=8)
+    sharp = jax.tree.map(lambda leaf: 4 * leaf, state.learner.policy)  # so that the memory sways the actions
+    _, metrics = ppo.iterate(state._replace(learner=state.learner._replace(policy=sharp)), 1)
+    assert float(jnp.abs(metrics["kl"]).max()) < 1e-6
+    forgetful = state._replace(learner=state.learner._replace(policy=sharp))
+    ppo._edges = lambda *actors, edges=ppo._edges: edges(*actors)._replace(memories=jnp.zeros((32, 4, 64)))
+    assert float(ppo._iterate(forgetful, 1)[1]["kl"].max()) > 1e-5
 
 
 @pytest.mark.parametrize(
@@ -133,22 +62,45 @@ SMALL = {"num_envs": 8, "num_steps": 30, "total_steps": 8 * 30 * 8, "num_minibat
     [
         ({"env": "Breakout-MinAtar", "segment_steps": 7, "micro_batch_size": 20}, 100_000),
         ({"env": "Pendulum-v1", "segment_steps": 1}, 1),
+        ({"env": "Gymnasium/CartPole-v1", "recurrent": True, "sequence_steps": 10, "num_seeds": 2}, 2**24),
     ],
 )
 def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settings, piece_bytes):
     if jax.default_backend() != "cpu":
         pytest.skip("only the CPU promises the same bits")
     monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", piece_bytes)
-    config = PpoConfig(**SMALL, **settings)
-    on_device = trained(config, "device")[1]
+    on_device = trained("device", **SMALL, **settings)[1]
     for storage in ("host", dataset):
-        ppo, params = trained(config, storage)
-        assert_identical(params, on_device)
-        assert ppo.rows_fetched == config.total_steps * config.epochs
+        ppo, state = trained(storage, **SMALL, **settings)
+        assert_identical(state.learner.policy, on_device.learner.policy)
+        assert ppo.totals["rows_fetched"] == SMALL["total_steps"] * SMALL["epochs"] * settings.get("num_seeds", 1)
 
 
 def test_micro_batches_change_only_rounding():
-    settings = SMALL | {"env": "CartPole-v1", "total_steps": 240}
+    settings = SMALL | {"env": "CartPole-v1", "total_steps": 240, "normalize_obs": True}
     with jax.default_matmul_precision("highest"):
-        whole, pieces = (trained(PpoConfig(**settings, micro_batch_size=size), "device")[1] for size in (80, 16))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), whole, pieces)
+        whole, pieces = (trained(**settings, micro_batch_size=size)[1].learner.policy for size in (80, 16))
+    assert_close(*((policy.params, policy.obs_moments[1:]) for policy in (whole, pieces)))
+
+
+def test_an_agent_in_a_population_matches_its_seed_alone(dataset):
+    settings = SMALL | {"env": "CartPole-v1", "normalize_obs": True, "normalize_rewards": True}
+    with jax.default_matmul_precision("highest"):
+        together = trained(dataset, seed=7, num_seeds=2, sweep=("learning-rate=1e-3,3e-3",), **settings)[1]
+        alone = trained(seed=8, learning_rate=3e-3, **settings)[1]
+    agents = [jax.tree.map(lambda leaf, agent=agent: leaf[agent], together.learner.policy) for agent in range(4)]
+    assert_close(agents[3], alone.learner.policy)
+    np.testing.assert_array_equal(together.returns[3], alone.returns)
+    for other in agents[:3]:
+        with pytest.raises(AssertionError):
+            assert_close(other, alone.learner.policy)
+
+
+def test_final_observations_are_stored_on_request(dataset):
+    settings = {"num_envs": 2, "num_steps": 4, "total_steps": 8, "num_minibatches": 1, "clip_rewards": True}
+    _, state = trained(dataset, env=f"{TOYS}:countdowns", store_final_obs=True, **settings)
+    rows = dataset.gather(np.arange(8)).data
+    ended = rows.terminated | rows.truncated
+    assert ended.any()
+    np.testing.assert_array_equal(rows.final_obs["time"][:, 0], np.where(ended, rows.obs["time"][:, 0] + 1, 0))
+    assert min(rows.reward.min(), np.nanmin(state.returns)) >= 5  # only learning sees them clipped

@@ -19,7 +19,8 @@ from trainer.client.devices import Device
 from trainer.client.prefetch import in_runs, minibatches_a_piece, pieces_a_request, read_ahead, split
 from trainer.client.pytree import Structure
 from trainer.offload.sizing import largest_divisor, tree_bytes
-from trainer.offload.storages import Storage
+from trainer.offload.storages import Source
+from trainer.offload.waiting import IdleClock
 
 Carry = TypeVar("Carry")
 
@@ -34,6 +35,17 @@ class Layout:
     length: int
     num_envs: int
     population: int | None
+
+
+@dataclass(frozen=True)
+class Away:
+    """The fields that are off the device, as in one step, and the way to get them back."""
+
+    storage: Source
+    shapes: dict[str, jax.ShapeDtypeStruct]
+    device: Device
+    upload_clock: IdleClock
+    last_carry: Any = None
 
 
 class Rollout:
@@ -55,18 +67,25 @@ class Rollout:
         structure: Structure,
         on_device: dict[str, jax.Array],
         kept_names: set[str],
-        storage: Storage | None = None,
-        away: dict[str, jax.ShapeDtypeStruct] | None = None,
-        device: Device | None = None,
+        away: Away | None = None,
     ) -> None:
         self.kept = structure.fill({name: on_device[name] for name in kept_names})
         self.rows_fetched = 0
         self._layout = layout
         self._structure = structure
         self._on_device = structure.fill(on_device)
-        self._storage = storage
-        self._away = away or {}
-        self._device = device
+        self._away = away
+        self._fetch_clock = IdleClock()
+
+    @property
+    def upload_wait_seconds(self) -> float:
+        """For how long the device has had nothing to do because segments were still on their way out."""
+        return self._away.upload_clock.seconds if self._away else 0.0
+
+    @property
+    def fetch_wait_seconds(self) -> float:
+        """For how long it has had nothing to do because a minibatch had not arrived."""
+        return self._fetch_clock.seconds
 
     def scan(
         self, f: Callable[[Carry, Any], tuple[Carry, Any]], init: Carry, positions: Any, xs: Any = None
@@ -86,7 +105,7 @@ class Rollout:
             if jnp.shape(x)[: len(leading)] != leading:
                 raise InvalidInputError(f"xs has a leaf of shape {jnp.shape(x)}; expected it to start with {leading}")
         step, carry, outputs = as_argument(f), init, []
-        with closing(self._groups(positions)) as groups:
+        with closing(self._groups(positions, lambda: carry)) as groups:
             for start, count, fetched in groups:
                 before = carry
                 carry, ys = _scan_group(step, carry, self._on_device, fetched, positions, xs, start, count)
@@ -101,7 +120,7 @@ class Rollout:
         positions = self._checked(positions)
 
         def each() -> Iterator[Any]:
-            with closing(self._groups(positions)) as groups:
+            with closing(self._groups(positions, lambda: None)) as groups:
                 for start, count, fetched in groups:
                     for index in range(count):
                         yield _pick(self._on_device, fetched, positions, start, index, count)
@@ -111,7 +130,7 @@ class Rollout:
     def _checked(self, positions: Any) -> jax.Array:
         layout = self._layout
         is_traced = isinstance(positions, jax.core.Tracer)
-        if is_traced and self._storage:
+        if is_traced and self._away:
             raise InvalidInputError("this rollout is off the device, so read it from Python, not under jit or scan")
         given = positions if is_traced else np.asarray(positions)
         agents = () if layout.population is None else (layout.population,)
@@ -130,25 +149,30 @@ class Rollout:
             )
         return jnp.asarray(positions)
 
-    def _groups(self, positions: jax.Array) -> Generator[tuple[int, int, Any], None, None]:
-        """For each group of minibatches: the index of its first, how many it has, and its rows from storage."""
-        storage, layout, total = self._storage, self._layout, positions.shape[-2]
-        if storage:
-            storage.finish()
-        if not storage or not self._away:
+    def _groups(self, positions: jax.Array, latest: Callable[[], Any]) -> Generator[tuple[int, int, Any], None, None]:
+        """For each group of minibatches: the index of its first, how many it has, and its rows from storage.
+
+        `latest` gives the result that the device is working on.
+        """
+        away, layout, total = self._away, self._layout, positions.shape[-2]
+        if away:
+            with away.upload_clock.blocked(after=(away.last_carry, positions)):
+                away.storage.finish()
+        if not away or not away.shapes:
             yield 0, total, self._structure.fill({})
             return
-        row_bytes = tree_bytes(self._away) // layout.num_envs  # of one position, over all agents
-        count = largest_divisor(total, minibatches_a_piece(positions.shape[-1], row_bytes))
-        a_request = pieces_a_request(count * positions.shape[-1], row_bytes, storage.compression_ratio)
+        storage, size = away.storage, positions.size // total  # over all agents
+        row_bytes = tree_bytes(away.shapes) // (layout.num_envs * (layout.population or 1))
+        codec = codec_for(away.device)
+        count = largest_divisor(total, minibatches_a_piece(size, row_bytes))
+        a_request = pieces_a_request(count * size, row_bytes, storage.compression_ratio)
         # As [groups, agents, rows of a group], the order in which `_for_each_agent` expects them.
         on_host = np.asarray(positions).reshape(layout.population or 1, total // count, -1).swapaxes(0, 1)
         first_envs = layout.num_envs * np.arange(layout.population or 1)[:, None]
-        codec = codec_for(self._device)
 
         def fetch(groups: range) -> list[list[Column]]:
             steps, envs = np.divmod(on_host[groups.start : groups.stop].astype(np.int64), layout.num_envs)
-            columns = storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), list(self._away))
+            columns = storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), list(away.shapes))
             return split(columns, on_host[0].size)
 
         def decode(columns: list[Column]) -> Any:
@@ -157,7 +181,11 @@ class Rollout:
         with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode)) as fetched:
             for start in range(0, total, count):
                 self.rows_fetched += on_host[0].size
-                yield start, count, next(fetched)
+                yield start, count, self._awaited(fetched, latest())
+
+    def _awaited(self, fetched: Iterator[Any], latest: Any) -> Any:
+        with self._fetch_clock.blocked(after=latest):
+            return next(fetched)
 
 
 def _minibatch(on_device: Any, fetched: Any, positions: jax.Array) -> Any:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from trainer.envs import Actions
+from trainer.learning.networks import Encoder, Gru, Mlp
+from trainer.settings.ppo import PpoConfig
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -17,6 +19,9 @@ class Categorical(NamedTuple):
 
     def sample(self, key: jax.Array) -> jax.Array:
         return jax.random.categorical(key, self.log_probs)
+
+    def mode(self) -> jax.Array:
+        return self.log_probs.argmax(axis=1)
 
     def log_prob(self, action: jax.Array) -> jax.Array:
         return jnp.take_along_axis(self.log_probs, action[:, None], axis=1)[:, 0]
@@ -32,6 +37,9 @@ class Gaussian(NamedTuple):
     def sample(self, key: jax.Array) -> jax.Array:
         return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
 
+    def mode(self) -> jax.Array:
+        return self.mean
+
     def log_prob(self, action: jax.Array) -> jax.Array:
         deviations = (action - self.mean) * jnp.exp(-self.log_std)
         return -jnp.sum(0.5 * deviations**2 + self.log_std + _LOG_SQRT_2PI, axis=1)
@@ -40,30 +48,23 @@ class Gaussian(NamedTuple):
         return jnp.sum(0.5 + self.log_std + _LOG_SQRT_2PI, axis=1)
 
 
-class Mlp(nn.Module):
-    hidden_sizes: tuple[int, ...]
-    outputs: int
-    output_scale: float
-
-    @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
-        x = jnp.concatenate([leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves(obs)], axis=1)
-        for size in self.hidden_sizes:
-            x = nn.relu(nn.Dense(size, kernel_init=nn.initializers.orthogonal(math.sqrt(2)))(x))
-        return nn.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.output_scale))(x)
-
-
 class ActorCritic(nn.Module):
-    """Observations `[N, ...]` to a distribution over `N` actions, and values `[N]`."""
+    """Observations `[N, ...]` to a distribution over `N` actions, values `[N]`, and the next memory if there is one."""
 
     actions: Actions
-    hidden_sizes: tuple[int, ...]
+    config: PpoConfig
 
     @nn.compact
-    def __call__(self, obs: Any) -> tuple[Categorical | Gaussian, jax.Array]:
-        outputs = Mlp(self.hidden_sizes, self.actions.size, 0.01, name="policy")(obs)
-        value = Mlp(self.hidden_sizes, 1, 1.0, name="value")(obs)[:, 0]
+    def __call__(
+        self, obs: Any, memory: jax.Array | None = None, ended: jax.Array | None = None
+    ) -> tuple[Categorical | Gaussian, jax.Array, jax.Array | None]:
+        config = self.config
+        x = Encoder(config.network)(obs)
+        if memory is not None:
+            x, memory = Gru()(x, memory, jnp.zeros(len(x), bool) if ended is None else ended)
+        outputs = Mlp(config.hidden_sizes, config.activation, self.actions.size, 0.01, name="policy")(x)
+        value = Mlp(config.hidden_sizes, config.activation, 1, name="value")(x)[:, 0]
         if not self.actions.continuous:
-            return Categorical(nn.log_softmax(outputs)), value
+            return Categorical(nn.log_softmax(outputs)), value, memory
         log_std = self.param("log_std", nn.initializers.zeros, (self.actions.size,))
-        return Gaussian(outputs, jnp.broadcast_to(log_std, outputs.shape)), value
+        return Gaussian(outputs, jnp.broadcast_to(log_std, outputs.shape)), value, memory

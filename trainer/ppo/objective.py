@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from store_server.protocol.errors import InvalidInputError
+from trainer.learning.moments import Mean
+
+Scalar = jax.Array | float
 
 
 def _require_same_shape(**arrays: jax.Array) -> None:
@@ -20,8 +23,8 @@ def generalised_advantages(
     truncated: jax.Array,
     final_value: jax.Array,
     last_value: jax.Array,
-    discount: float,
-    gae_lambda: float,
+    discount: Scalar,
+    gae_lambda: Scalar,
 ) -> jax.Array:
     """GAE `[T, N]` from arrays `[T, N]` and the value `[N]` of the observation after the last step.
 
@@ -41,12 +44,13 @@ def generalised_advantages(
     return jax.lax.scan(step_back, jnp.zeros_like(last_value), (errors, terminated | truncated), reverse=True)[1]
 
 
-def standardised(values: jax.Array) -> jax.Array:
-    """Zero mean and unit variance along the last axis."""
-    return (values - values.mean(-1, keepdims=True)) / (values.std(-1, keepdims=True) + 1e-8)
+def standardised(values: jax.Array, mean_of_all: Mean) -> jax.Array:
+    """Zero mean and unit variance along the last axis, and over all processes."""
+    centred = values - mean_of_all(values.mean(-1, keepdims=True))
+    return centred / (jnp.sqrt(mean_of_all(jnp.square(centred).mean(-1, keepdims=True))) + 1e-8)
 
 
-def clipped_policy_loss(log_prob: jax.Array, old_log_prob: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:
+def clipped_policy_loss(log_prob: jax.Array, old_log_prob: jax.Array, advantage: jax.Array, clip: Scalar) -> jax.Array:
     """The mean over `[B]` of the negated clipped surrogate objective."""
     _require_same_shape(log_prob=log_prob, old_log_prob=old_log_prob, advantage=advantage)
     ratio = jnp.exp(log_prob - old_log_prob)
@@ -57,3 +61,8 @@ def value_loss(value: jax.Array, target: jax.Array) -> jax.Array:
     """Half the mean squared error over `[B]`."""
     _require_same_shape(value=value, target=target)
     return 0.5 * jnp.square(value - target).mean()
+
+
+def approximate_kl(log_prob: jax.Array, old_log_prob: jax.Array) -> jax.Array:
+    """How far the policy has moved from the one that chose these `[B]` actions."""
+    return (jnp.expm1(log_prob - old_log_prob) - (log_prob - old_log_prob)).mean()

@@ -1,6 +1,7 @@
 """zstd on the host's cores."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +17,7 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 _BYTES_A_THREAD = 2**21  # less than this is not worth a hand-over
 _BYTES_A_TURN = 2**21  # short turns, so that a thread that shares its core does not hold up the others
 
-_decoders = ThreadPoolExecutor(_CORES, thread_name_prefix="spillway-zstd")
+_helpers = ThreadPoolExecutor(_CORES, thread_name_prefix="spillway-rows")
 
 
 def _threads_for(nbytes: int) -> int:
@@ -57,16 +58,21 @@ class CpuCodec:
 
 def _decompress(frames: Frames, row_bytes: int) -> np.ndarray:
     out = empty_rows(len(frames), row_bytes)
-    turn = max(1, _BYTES_A_TURN // row_bytes)
-    starts = iter(range(0, len(frames), turn))
+    in_parallel(lambda part: decompress_rows(frames[part], out[part]), len(frames), row_bytes)
+    return out
+
+
+def in_parallel(work: Callable[[slice], object], count: int, row_bytes: int) -> None:
+    """Call `work` on slices that cover `count` rows, on this thread and on as many others as it is worth."""
+    turn = max(1, _BYTES_A_TURN // max(row_bytes, 1))
+    starts = iter(range(0, count, turn))
 
     def take_turns() -> None:
         for start in starts:
-            decompress_rows(frames[start : start + turn], out[start : start + turn])
+            work(slice(start, start + turn))
 
-    helpers = [_decoders.submit(take_turns) for _ in range(_threads_for(out.nbytes) - 1)]
+    helpers = [_helpers.submit(take_turns) for _ in range(_threads_for(count * row_bytes) - 1)]
     take_turns()
     for helper in helpers:
         if not helper.cancel():
             helper.result()
-    return out

@@ -1,0 +1,50 @@
+"""Training in this process, and as the command."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+
+from tests.support.manual import ROOT
+from tests.support.server import BIN
+from trainer import cli
+from trainer.envs import make_envs
+from trainer.ppo.algorithm import Ppo
+from trainer.settings.ppo import PpoConfig
+
+TOYS = "tests.support.toy_envs"
+
+
+def trained(storage="device", **settings):
+    config = PpoConfig.of(**settings)
+    config.check()
+    ppo = Ppo(config, make_envs(config.env, config.num_envs), storage)
+    state = ppo.init()
+    for iteration in range(config.iterations):
+        state, _ = jax.block_until_ready(ppo.iterate(state, iteration))
+    return ppo, state
+
+
+def command(*arguments):
+    """What `spillway-train` prints, without the seconds that a new process takes. A refusal is a SystemExit."""
+    printed = io.StringIO()
+    with mock.patch.object(sys, "argv", ["spillway-train", *map(str, arguments)]), contextlib.redirect_stdout(printed):
+        cli.main()
+    return printed.getvalue()
+
+
+def summary_in(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+@contextlib.contextmanager
+def started(*arguments, program=BIN / "spillway-train", **options):
+    with subprocess.Popen([program, *map(str, arguments)], cwd=ROOT, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

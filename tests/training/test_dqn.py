@@ -1,0 +1,78 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support.training import TOYS, command, summary_in
+from trainer.dqn.algorithm import Dqn, Transition, Windows
+from trainer.dqn.returns import Returns, n_step_returns
+from trainer.envs import make_envs
+from trainer.settings.dqn import DqnConfig
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"),
+    [
+        ([], [], (1 + 10 / 2 + 100 / 4, 1 / 8, 3)),
+        ([3], [], (1 + 10 / 2 + 100 / 4, 1 / 8, 3)),
+        ([2], [], (1 + 10 / 2 + 100 / 4, 0, 3)),
+        ([0, 1], [], (1, 0, 1)),
+        ([1], [1], (1 + 10 / 2, 0, 2)),
+        ([2], [1], (1, 1 / 2, 1)),
+        ([], [0], (0, 1, 0)),
+    ],
+)
+def test_n_step_returns_stop_at_an_episodes_end(terminated, truncated, expected):
+    flags = [np.isin(np.arange(4), steps)[None] for steps in (terminated, truncated)]
+    returns = n_step_returns(np.array([[1.0, 10, 100, 1000]]), *flags, 0.5)
+    assert tuple(part[0] for part in returns) == expected
+
+
+def dqn_on(store, name, **settings):
+    config = DqnConfig.of(env=f"{TOYS}:Corridor", num_envs=4, num_steps=5, min_rows=20, discount=0.5, **settings)
+    dataset = store.dataset(name, example=Transition(0, 0, 0, 0, 0), max_steps=5)
+    return config, Dqn(config, make_envs(config.env, 4), dataset, dataset.writer())
+
+
+def test_the_policy_picks_the_later_action_and_the_target_network_values_it(store, name):
+    _, dqn = dqn_on(store, name)
+    dqn._player.values = lambda table, obs: table[obs]
+    policy, target = jnp.array([[0.0, 1.0], [5.0, 3.0]]), jnp.array([[0.0, 0.0], [10.0, 99.0]])
+    zero, one = jnp.array([0]), jnp.array([1])
+    _, errors = dqn._loss(policy, target, Windows(zero, one, Returns(2.0 * one, 0.5 * one, one), one, 1.0 * one))
+    assert errors.tolist() == [1 - (2 + 0.5 * 10)]
+
+
+@pytest.mark.parametrize("priority_exponent", [0.0, 0.6])
+def test_it_learns_the_true_values_from_windows_that_cross_segments(store, name, priority_exponent):
+    sizes = {"total_steps": 600, "updates": 32, "target_period": 16, "return_steps": 2, "final_epsilon": 1.0}
+    config, dqn = dqn_on(store, name, **sizes, learning_rate=5e-3, priority_exponent=priority_exponent)
+    state = dqn.init()
+    for iteration in range(config.iterations):
+        state, _ = dqn.iterate(state, iteration)
+    values = dqn._player.values(state.learner.policy, jnp.eye(3))
+    np.testing.assert_allclose(values, [[2, 2], [4, 4], [8, 8]], atol=0.05)
+    weights = store.dataset(name).sample(256, priority_exponent=1.0).weights
+    assert (weights.min() < 0.5) == bool(priority_exponent)
+
+
+def test_the_command_stores_each_observation_once_resumes_and_is_scored(rest, tmp_path):
+    flags = "dqn", "--out", tmp_path, "--store", rest.server.url, "--dataset", rest.name, "--buffer-rows", 3000
+    flags += "--num-steps", 32, "--updates", 128
+    command(*flags, "--total-steps", 3000)
+    command(*flags, "--total-steps", 5000, "--resume")
+    assert (summary_in(tmp_path)["rows_fetched"], rest.info()["rows"]) == (5 * 2 * 128 * 64, 6 * 512)
+    assert [field["name"] for field in rest.info()["fields"]] == list(Transition._fields)
+    assert json.loads(command("eval", tmp_path, "--json"))["steps"] == summary_in(tmp_path)["steps"] == 9 * 512
+
+
+@pytest.mark.slow
+def test_it_reaches_400_on_cartpole(tmp_path):
+    command("dqn", "--out", tmp_path)
+    assert json.loads(command("eval", tmp_path, "--json"))["mean_return"] >= 400
+
+
+def test_continuous_actions_are_refused(server, tmp_path):
+    with pytest.raises(SystemExit, match="DQN needs discrete actions"):
+        command("dqn", "--env", "Pendulum-v1", "--out", tmp_path, "--store", server.url)

@@ -1,0 +1,72 @@
+"""`spillway-train actor`."""
+
+import secrets
+import sys
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import jax
+
+from store_server.protocol.errors import InvalidInputError, NotFoundError
+from trainer import Store
+from trainer.actors.exchange import POLL_SECONDS, Bulletin, Exchange
+from trainer.learning.agent import settled
+from trainer.ppo.acting import Acting
+from trainer.ppo.state import Actor, Edges, Policy, Transition
+from trainer.runs.run import open_envs
+from trainer.settings.loading import typed
+from trainer.settings.ppo import ActorConfig, LearnerConfig
+from trainer.settings.run import store_url
+
+_LONGEST_PAUSE = 1.0
+
+
+def act(options: ActorConfig) -> int:
+    """Play until the learner has finished. Gives the number of segments uploaded."""
+    with ExitStack() as stack:
+        store = stack.enter_context(Store(store_url(options.store), timeout=options.store_timeout))
+        config = _learners_config(store, options)
+        acting = Acting(config, open_envs(config.env, config.num_envs, stack))
+        key = jax.random.key(secrets.randbits(32) if options.seed is None else options.seed)
+        exchange = Exchange(store, config, jax.eval_shape(acting.new_policy, key))
+        writer = store.dataset(options.dataset).writer(f"actor-{secrets.token_hex(4)}")
+        print(f"{writer.name} is playing {config.env}", file=sys.stderr, flush=True)
+
+        @jax.jit
+        def play(policy: Policy, before: Actor) -> tuple[Actor, Transition, Edges]:
+            carry: Any = policy, config.discount, before
+            (*_, after), segment = jax.lax.scan(acting.step, carry, length=config.num_steps)
+            return after, segment, acting.edges(policy, before, after)
+
+        actor, uploaded = settled(acting.new_actor, key), 0
+        while not (bulletin := _next_turn(exchange, config)).finished:
+            actor, segment, edges = play(bulletin.policy, actor)
+            writer.add(segment, per_segment=edges, iteration=bulletin.version, policy_version=bulletin.version)
+            writer.flush()  # so that the next turn counts it
+            uploaded += 1
+        return uploaded
+
+
+def _next_turn(exchange: Exchange, config: LearnerConfig) -> Bulletin:
+    """Wait while the learner has this update's segments and the next one's, since more would only grow stale."""
+    enough, began = config.num_segments * (2 if config.max_lag else 1), time.monotonic()
+    while not (bulletin := exchange.latest()) or not (bulletin.finished or len(exchange.usable(bulletin)) < enough):
+        time.sleep(min(POLL_SECONDS + (time.monotonic() - began) / 20, _LONGEST_PAUSE))
+    return bulletin
+
+
+def _learners_config(store: Store, options: ActorConfig) -> LearnerConfig:
+    deadline = time.monotonic() + options.store_timeout
+    while time.monotonic() < deadline:
+        with suppress(NotFoundError):
+            attrs = store.dataset(options.dataset).info()["attrs"]
+            if attrs.get("algorithm") != LearnerConfig.command:
+                raise InvalidInputError(f"dataset {options.dataset!r} is not a learner's")
+            config = LearnerConfig(**typed(LearnerConfig, attrs["config"], "the learner's settings"))
+            # Importing a module runs it, so whoever can write to the store must not be the one to choose.
+            if config.env != options.env and (":" in config.env or options.env):
+                raise InvalidInputError(f"the learner trains on {config.env!r}; pass that as --env to agree to it")
+            return config
+        time.sleep(0.2)
+    raise NotFoundError(f"no learner has made dataset {options.dataset!r} within {options.store_timeout} s")

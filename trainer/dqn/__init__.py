@@ -1,0 +1,1 @@
+"""Double DQN on a replay buffer in the store."""

@@ -1,0 +1,186 @@
+"""One DQN iteration: play a segment, and learn from windows of the earlier ones while it is uploaded."""
+
+import time
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from store_server.protocol.errors import InvalidInputError
+from trainer import Dataset, Writer
+from trainer.dqn.returns import Returns, n_step_returns
+from trainer.envs import Envs
+from trainer.learning.agent import optimiser, settled
+from trainer.learning.episodes import latest_returns, no_returns, running_totals
+from trainer.learning.networks import Encoder, Mlp
+from trainer.settings.dqn import DqnConfig
+
+_LEAST_PRIORITY = 1e-3  # so that every window can still be drawn
+
+
+class Transition(NamedTuple):
+    obs: Any
+    action: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+
+class Actor(NamedTuple):
+    env_state: Any
+    obs: Any
+    key: jax.Array
+    score: jax.Array
+
+
+class Learner(NamedTuple):
+    policy: Any
+    target: Any
+    optimiser_state: Any
+    updates: jax.Array
+
+
+class State(NamedTuple):
+    actor: Actor
+    learner: Learner
+    returns: jax.Array
+
+
+class Windows(NamedTuple):
+    obs: Any
+    action: Any
+    returns: Returns
+    later_obs: Any
+    weight: Any
+
+
+class QNetwork(nn.Module):
+    choices: int
+    config: DqnConfig
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        return Mlp(self.config.hidden_sizes, self.config.activation, self.choices)(Encoder(self.config.network)(obs))
+
+
+class QPlayer:
+    def __init__(self, config: DqnConfig, envs: Envs) -> None:
+        if envs.actions.continuous:
+            raise InvalidInputError(f"DQN needs discrete actions, and {config.env} has continuous ones; try ppo")
+        self._envs, self._network = envs, QNetwork(envs.actions.size, config)
+
+    def new_policy(self, key: jax.Array) -> Any:
+        return self._network.init(key, jax.tree.map(jnp.zeros_like, jax.eval_shape(self._envs.reset, key)[1]))
+
+    def no_memory(self, *shape: int) -> None:
+        return None
+
+    def values(self, policy: Any, obs: Any) -> Any:
+        return self._network.apply(policy, obs)
+
+    def choose(self, policy: Any, obs: Any, memory: None, key: jax.Array | None) -> tuple[jax.Array, None]:
+        return self.values(policy, obs).argmax(1), None
+
+
+class Dqn:
+    def __init__(self, config: DqnConfig, envs: Envs, dataset: Dataset, writer: Writer) -> None:
+        self.totals: dict[str, float] = {"rows_fetched": 0, "upload_wait_seconds": 0.0, "fetch_wait_seconds": 0.0}
+        self.compiling_iterations = config.idle_iterations + 1
+        self._config, self._envs, self._dataset, self._writer = config, envs, dataset, writer
+        self._player = QPlayer(config, envs)
+        updates = (config.iterations - config.idle_iterations) * config.updates
+        self._optimiser = optimiser(config, config.learning_rate, config.max_grad_norm, updates)
+        self._play, self._learn = jax.jit(self._play_segment), jax.jit(self._learn_from)
+        self._stored_segments = dataset.info()["segments"]  # a resume may have left few
+
+    def init(self) -> State:
+        def build(key: jax.Array) -> State:
+            policy_key, reset_key, key = jax.random.split(key, 3)
+            policy = self._player.new_policy(policy_key)
+            actor = Actor(*self._envs.reset(reset_key), key, jnp.zeros(self._config.num_envs))
+            return State(actor, Learner(policy, policy, self._optimiser.init(policy), jnp.int32(0)), no_returns())
+
+        return settled(build, jax.random.key(self._config.seed))
+
+    def iterate(self, state: State, iteration: int) -> tuple[State, dict[str, Any]]:
+        config, totals, share = self._config, self.totals, iteration / self._config.iterations
+        epsilon = np.interp(share, [0, config.exploration_fraction], [1, config.final_epsilon])
+        state, segment = self._play(state, epsilon)
+        metrics, rows = {"epsilon": epsilon}, None
+        # Sampling comes before the upload, so that one seed always draws from the same rows.
+        if self._stored_segments >= config.idle_iterations:
+            jax.block_until_ready(segment)
+            began = time.perf_counter()
+            rows, windows = self._sample(iteration, float(np.interp(share, [0, 1], [config.importance_exponent, 1])))
+            totals["fetch_wait_seconds"] += time.perf_counter() - began
+        self._writer.add(segment, iteration=iteration)
+        self._stored_segments += 1
+        if rows is not None:
+            learner, (metrics["loss"], errors) = jax.block_until_ready(self._learn(state.learner, windows))
+            state = state._replace(learner=learner)
+        began = time.perf_counter()
+        self._writer.flush()
+        if rows is not None and config.priority_exponent:
+            self._dataset.update_priorities(rows, np.abs(np.nan_to_num(errors)).reshape(-1) + _LEAST_PRIORITY)
+        totals["upload_wait_seconds"] += time.perf_counter() - began
+        return state, metrics
+
+    def _play_segment(self, state: State, epsilon: float) -> tuple[State, Transition]:
+        def step(actor: Actor, _: None) -> tuple[Actor, Transition]:
+            key, chance_key, action_key, step_key = jax.random.split(actor.key, 4)
+            best, _ = self._player.choose(state.learner.policy, actor.obs, None, None)
+            any_action = jax.random.randint(action_key, best.shape, 0, self._envs.actions.size)
+            action = jnp.where(jax.random.bernoulli(chance_key, epsilon, best.shape), any_action, best)
+            result = self._envs.step(step_key, actor.env_state, action)
+            transition = Transition(actor.obs, action, result.reward, result.terminated, result.truncated)
+            return Actor(result.state, result.obs, key, actor.score), transition
+
+        actor, segment = jax.lax.scan(step, state.actor, length=self._config.num_steps)
+        ended = segment.terminated | segment.truncated
+        score, totals = running_totals(actor.score, segment.reward, ended)
+        return State(actor._replace(score=score), state.learner, latest_returns(state.returns, totals, ended)), segment
+
+    def _sample(self, iteration: int, importance_exponent: float) -> tuple[np.ndarray, Windows]:
+        """The windows for all of an iteration's updates, and their first rows. Only two observations of each travel."""
+        config, device = self._config, jax.local_devices()[0]
+        count = config.updates * config.batch_size
+        batch = self._dataset.sample(
+            count,
+            seed=config.seed << 32 | iteration,
+            length=config.return_steps + 1,
+            priority_exponent=config.priority_exponent,
+            importance_exponent=importance_exponent,
+            fields=Transition._fields[1:],
+        )
+        steps = batch.data
+        returns = n_step_returns(config.learned(steps.reward), steps.terminated, steps.truncated, config.discount)
+        first, later = batch.rows[:, 0], batch.rows[np.arange(count), returns.steps]
+        obs, later_obs = (self._dataset.gather(rows, fields="obs", device=device).data.obs for rows in (first, later))
+        self.totals["rows_fetched"] += 2 * count
+        return first, Windows(obs, steps.action[:, 0], returns, later_obs, batch.weights)
+
+    def _learn_from(self, learner: Learner, windows: Windows) -> tuple[Learner, Any]:
+        def update(learner: Learner, batch: Windows) -> tuple[Learner, Any]:
+            (loss, errors), gradients = jax.value_and_grad(self._loss, has_aux=True)(
+                learner.policy, learner.target, batch
+            )
+            changes, optimiser_state = self._optimiser.update(gradients, learner.optimiser_state)
+            policy, updates = optax.apply_updates(learner.policy, changes), learner.updates + 1
+            target = optax.periodic_update(policy, learner.target, updates, self._config.target_period)
+            return Learner(policy, target, optimiser_state, updates), (loss, errors)
+
+        batches = jax.tree.map(lambda leaf: leaf.reshape(self._config.updates, -1, *leaf.shape[1:]), windows)
+        return jax.lax.scan(update, learner, batches)
+
+    def _loss(self, policy: Any, target: Any, batch: Windows) -> tuple[jax.Array, jax.Array]:
+        def value_of(params: Any, obs: Any, action: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(self._player.values(params, obs), action[:, None], axis=1)[:, 0]
+
+        best, _ = self._player.choose(policy, batch.later_obs, None, None)
+        goal = batch.returns.reward + batch.returns.discount * value_of(target, batch.later_obs, best)
+        errors = jnp.where(batch.returns.steps > 0, value_of(policy, batch.obs, batch.action) - goal, 0.0)
+        weight = batch.weight / jnp.maximum(batch.weight.max(), 1e-30)  # the store scaled them over all updates
+        return (weight * optax.huber_loss(errors)).mean(), errors

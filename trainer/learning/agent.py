@@ -1,0 +1,52 @@
+"""What a run and an evaluation ask of an algorithm."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from trainer.settings.run import RunConfig
+
+State = TypeVar("State")
+
+
+class Algorithm(Protocol):
+    """A state is a NamedTuple with a `learner.policy`, the latest `returns`, and an `actor` with the envs' state."""
+
+    totals: dict[str, float]
+    """What the run has counted so far, such as rows fetched. Every name is there from the start."""
+    compiling_iterations: int
+    """How many iterations at the start are left out of the speed."""
+
+    def init(self) -> Any: ...
+
+    def iterate(self, state: Any, iteration: int) -> tuple[Any, dict[str, Any]]:
+        """The next state, and this iteration's metrics."""
+
+
+class Player(Protocol):
+    def new_policy(self, key: jax.Array) -> Any: ...
+
+    def no_memory(self, *shape: int) -> Any: ...
+
+    def choose(self, policy: Any, obs: Any, memory: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        """The actions, which are the likeliest if there is no key, and the next memory."""
+
+
+def optimiser(config: RunConfig, learning_rate: Any, max_grad_norm: Any, updates: int) -> Any:
+    """The two rates may be traced, so that they can differ between the agents of a population."""
+    remaining = optax.linear_schedule(1.0, 0.0 if config.anneal else 1.0, updates)
+    return optax.chain(
+        optax.clip_by_global_norm(max_grad_norm), optax.adam(lambda count: learning_rate * remaining(count), eps=1e-5)
+    )
+
+
+def settled(build: Callable[..., State], *arguments: Any) -> State:
+    """A first state, placed and typed as later ones will be, or the second iteration would compile again."""
+
+    def strongly_typed(*arguments: Any) -> State:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(leaf.dtype), build(*arguments))
+
+    return jax.device_put(jax.jit(strongly_typed)(*arguments), jax.local_devices()[0])

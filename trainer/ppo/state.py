@@ -1,0 +1,80 @@
+"""What PPO carries from step to step and stores. `T` is steps and `N` envs. Parts that are turned off are None."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from trainer.learning.moments import Moments
+
+
+class Transition(NamedTuple):
+    obs: Any
+    action: jax.Array
+    log_prob: jax.Array
+    value: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    final_value: jax.Array  # of the observation before the reset where `truncated`, and else 0
+    final_obs: Any  # that observation where the episode ended, and else zeros
+
+
+KEPT = [name for name in Transition._fields if name not in ("obs", "final_obs")]
+
+
+class Rates(NamedTuple):
+    """The settings that can differ between the agents of a population."""
+
+    learning_rate: jax.Array
+    max_grad_norm: jax.Array
+    discount: jax.Array
+    gae_lambda: jax.Array
+    clip: jax.Array
+    entropy_weight: jax.Array
+    value_weight: jax.Array
+
+
+class Policy(NamedTuple):
+    params: Any
+    obs_moments: Moments | None  # fixed for an iteration, so that stored observations look as they did when acting
+
+
+class Edges(NamedTuple):
+    """What an update needs to know of each env beyond the rollout's rows."""
+
+    score: jax.Array  # [N] the episode's return before the first step
+    discounted_score: jax.Array  # [N] the same for the sum that rewards are normalised by
+    memories: Any  # [N, sequences, size] the recurrent state at the start of each sequence
+    last_value: jax.Array  # [N] of the observation after the last step
+
+
+class Actor(NamedTuple):
+    env_state: Any
+    obs: Any
+    key: jax.Array
+    step: jax.Array  # within the rollout
+    score: jax.Array
+    discounted_score: jax.Array
+    memory: Any
+    memories: Any
+
+
+class Targets(NamedTuple):
+    advantage: jax.Array
+    value: jax.Array
+    memory: Any
+
+
+class Learner(NamedTuple):
+    policy: Policy
+    optimiser_state: Any
+    next_obs_moments: Moments | None
+    rates: Rates
+
+
+class State(NamedTuple):
+    actor: Any  # an Actor, unless other processes do the acting
+    learner: Any  # a Learner
+    return_moments: Moments | None
+    returns: jax.Array
+    key: jax.Array

@@ -1,0 +1,1 @@
+"""Everything around an algorithm: its folder, its loop, checkpoints, metrics and evaluation."""
