@@ -68,7 +68,8 @@ def anonymous_megabytes(pid: int) -> float:
 
 
 def store_command(data: Path, port: int = 0) -> list[str]:
-    return [str(Path(sys.executable).with_name("spillway-store")), "serve", "--data", str(data), "--port", str(port)]
+    program = str(Path(sys.executable).with_name("spillway-store"))
+    return [program, "serve", "--data", str(data), "--port", str(port), "--log-level", "warning"]
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def main() -> None:
             with from_environment(command, flags) as command:
                 serve(command)
         elif isinstance(command, Verify):
-            from store_server.verify import verify
+            from store_server.commands.verify import verify
 
             with from_environment(command, flags | {"drop_damaged", "rebuild_catalog"}) as command:
                 sys.exit(0 if verify(command) else 1)

@@ -37,6 +37,7 @@ def test_the_server_imports_neither_jax_nor_the_trainer():
         ("store_server/storage", "store_server", ["protocol", "storage"]),
         ("store_server/sampling", "store_server", ["protocol", "storage", "sampling"]),
         ("store_server/monitoring", "store_server", ["protocol", "storage", "monitoring"]),
+        ("store_server/api", "store_server", ["protocol", "storage", "sampling", "monitoring", "api"]),
         ("trainer/client", "trainer", ["client"]),
         ("trainer/offload", "trainer", ["client", "offload"]),
         ("trainer/envs", "trainer", ["envs"]),

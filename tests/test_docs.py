@@ -10,6 +10,10 @@ import pytest
 
 from tests.support.manual import ROOT, code_blocks
 from tests.support.server import BIN
+from tests.support.training import command
+from trainer import cli
+from trainer.settings.loading import load
+from trainer.settings.ppo import PpoConfig
 
 DOCS = ROOT / "docs"
 PAGES_WITH_PYTHON = "client", "environments", "format", "monitoring", "planning", "replay"
@@ -52,10 +56,29 @@ def test_the_curl_example_works(server, tmp_path):
     assert output.endswith("(32, 100) [ 0  5 63]\n")
 
 
+def test_the_plan_in_the_manual_is_what_the_command_prints():
+    typed, _, shown = code_blocks("docs/planning.md", "console")[0].partition("\n")
+    assert command(*typed.split()[2:]) == shown
+
+
+def test_every_training_command_in_the_manual_has_valid_flags(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPILLWAY_URL", "http://127.0.0.1:1")
+    pages = "".join(page.read_text() for page in (ROOT / "README.md", *DOCS.glob("*.md")))
+    lines = re.findall(r"^(?:\.venv/bin/)?spillway-train (\w+) ([^&#\n]*)", pages, re.MULTILINE)
+    assert {name for name, _ in lines} >= {"ppo", "dqn", "eval", "learner", "actor"}
+    for name, flags in lines:
+        load(cli._COMMANDS[name][0], flags.replace("--resume", "").split(), name)
+    (tmp_path / "run.toml").write_text(code_blocks("docs/training.md", "toml")[0])
+    assert len(load(PpoConfig, ["--config", str(tmp_path / "run.toml")], "ppo").agents) == 8
+
+
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *DOCS.glob("*.md")):
         for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                    page,
+                    anchor,
+                )

@@ -10,7 +10,7 @@ from typing import Any
 import tyro
 
 from store_server.protocol.errors import SpillwayError
-from trainer import reports
+from trainer.runs import reports
 from trainer.settings.dqn import DqnConfig
 from trainer.settings.evaluation import EvalConfig
 from trainer.settings.loading import load
@@ -21,13 +21,13 @@ def _ppo(config: PpoConfig) -> str:
     from trainer.learning.teams import joined
 
     with joined(config) as team:  # first: importing the environments starts JAX, and then it is too late to join
-        from trainer.ppo.run import train
+        from trainer.runs.ppo import train
 
         return reports.summary(*train(config, team))
 
 
 def _plan(config: PlanConfig) -> str:
-    from trainer.ppo.run import plan
+    from trainer.runs.ppo import plan
 
     planned = plan(config)
     return json.dumps(asdict(planned), indent=2) if config.json else reports.plan(config, planned)
@@ -41,7 +41,7 @@ def _eval(config: EvalConfig) -> str:
 
 
 def _dqn(config: DqnConfig) -> str:
-    from trainer.dqn.run import train
+    from trainer.runs.dqn import train
 
     return reports.summary(*train(config))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from store_server.verify import Verify, verify
+from store_server.commands.verify import Verify, verify
 from tests.support.rest import Rest, add_steps, arrays_of, assert_rows_are_whole, error_of, segment, starts_of
 from trainer import InvalidInputError, NotReadyError, Retention, Store, TooLargeError
 

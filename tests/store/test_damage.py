@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import zarr
 
-from store_server.verify import Verify, verify
+from store_server.commands.verify import Verify, verify
 from tests.support.rest import Rest, assert_rows_are_whole, contents, error_of, segment
 from tests.support.server import run
 from trainer import DamagedError, Store

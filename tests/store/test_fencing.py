@@ -3,10 +3,10 @@ from contextlib import closing
 
 import pytest
 
+from store_server.commands.verify import Verify, verify
 from store_server.protocol.errors import ConflictError
 from store_server.storage import files
 from store_server.storage.data_directory import DataDirectory
-from store_server.verify import Verify, verify
 from tests.support.direct import append
 from tests.support.rest import Rest, error_of, segment
 from trainer import InvalidInputError, Retention, Store

@@ -10,6 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from store_server.commands.verify import Verify, verify
 from store_server.protocol.errors import ConflictError, GoneError
 from store_server.protocol.retention import Retention
 from store_server.protocol.share import Share
@@ -17,7 +18,6 @@ from store_server.sampling.snapshot import Scope, Snapshot
 from store_server.storage.data_directory import DataDirectory
 from store_server.storage.records import Declaration
 from store_server.storage.segment_table import Choice
-from store_server.verify import Verify, verify
 from tests.support.direct import append, gather
 from tests.support.rest import assert_rows_are_whole, segment
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import zarr
 
+from store_server.commands.verify import Verify, verify
 from store_server.storage.zarr_metadata import FORMAT_VERSION
-from store_server.verify import Verify, verify
 from tests.support.rest import segment
 from tests.support.trees import assert_identical, rows_of
 from trainer import ConflictError, Retention, Store

@@ -1,10 +1,11 @@
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.support.rest import eventually
+from tests.support.rest import eventually, segment
 from tests.support.training import TOYS, command, started, summary_in
 from trainer.actors.actor import act
 from trainer.settings.ppo import ActorConfig
@@ -17,6 +18,9 @@ def test_two_actors_and_a_learner_reach_450_though_one_is_killed_and_replaced(st
     def writers():
         return [record["writer"] for record in store.dataset(name).segments()]
 
+    def versions():
+        return {record["policy_version"] for record in store.dataset(name).segments()}
+
     with (
         started("actor", *place, "--seed", 1) as doomed,
         started("actor", *place, "--seed", 2) as steady,
@@ -24,12 +28,16 @@ def test_two_actors_and_a_learner_reach_450_though_one_is_killed_and_replaced(st
     ):
         eventually(lambda: (tmp_path / "metrics.jsonl").exists() and len(set(writers())) == 2, 300)
         doomed.kill()
+        before = len(versions())
+        eventually(lambda: len(versions()) > before + 3, 120)  # it learns on with one actor
+        steady.send_signal(signal.SIGSTOP)  # or the run could be over before the replacement has started
         with started("actor", *place, "--seed", 3) as replacement:
+            eventually(lambda: len(set(writers())) == 3, 300)
+            steady.send_signal(signal.SIGCONT)
             assert [process.wait(600) for process in (learner, steady, replacement)] == [0, 0, 0]
 
     summary = summary_in(tmp_path)
     assert summary["final_return"] >= 450
-    assert len(set(writers())) == 3
     assert summary["segments_used"] * 16 * 128 == summary["steps"] <= len(writers()) * 16 * 128
     lags = [json.loads(line)["policy_lag"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert max(lags) <= summary["max_policy_lag"] == 1
@@ -69,3 +77,10 @@ def test_an_actor_says_when_there_is_no_learner(store, name):
     store.dataset(name, attrs={"algorithm": "ppo"})
     with pytest.raises(SystemExit, match="is not a learner's"):
         command("actor", "--store", store.url, "--dataset", name)
+
+
+def test_a_new_learner_does_not_take_an_old_ones_policies(store, name, tmp_path):
+    with store.dataset(f"{name}.policy").writer() as writer:
+        writer.add(segment())
+    with pytest.raises(SystemExit, match=f"spillway-store rm {name}.policy"):
+        command("learner", "--store", store.url, "--dataset", name, "--out", tmp_path)

@@ -20,7 +20,6 @@ from trainer.ppo.state import KEPT, Edges, Transition
 from trainer.runs.checkpoints import Checkpoints
 from trainer.settings.ppo import PpoConfig
 
-
 pytestmark = pytest.mark.slow
 
 

@@ -3,6 +3,7 @@ import shutil
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.rest import eventually
@@ -47,10 +48,12 @@ def test_a_killed_run_resumes_to_the_same_parameters_and_dataset(store, proxy, n
 
 def test_a_run_killed_before_any_checkpoint_starts_again_on_its_own_store(tmp_path):
     flags = "ppo", "--env", f"{TOYS}:countdowns", *SIZES, "--retain", "all", "--out", tmp_path, "--resume"
-    with started(*flags, "--total-steps", 10**9):
+    with started(*flags, "--total-steps", 10**9) as trainer:
         eventually(lambda: list(tmp_path.glob("store/zarr/*/reward/c.3*")), 120)
         with pytest.raises(SystemExit, match="another process is training"):
             command(*flags)
+        (orphan,) = psutil.Process(trainer.pid).children()
+    eventually(lambda: not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE)
     command(*flags)
     command(*flags, "--total-steps", 128 * 13)  # with envs on the host, whose episodes start afresh
     assert [record["iteration"] for record in records_in(tmp_path)] == list(range(1, 14))

@@ -16,6 +16,10 @@ from trainer.settings.ppo import LearnerConfig
 POLL_SECONDS = 0.01
 
 
+def policies_of(dataset: str) -> str:
+    return f"{dataset}.policy"
+
+
 class Bulletin(NamedTuple):
     policy: Any
     version: Any
@@ -29,7 +33,7 @@ class Exchange:
         self._config = config
         self._segments = store.dataset(config.dataset)
         example = Bulletin(policy_example, 0, 0, 0)
-        self._bulletins = store.dataset(f"{config.dataset}.policy", example=example, retention=Retention(segments=2))
+        self._bulletins = store.dataset(policies_of(config.dataset), example=example, retention=Retention(segments=2))
         self._latest: Bulletin | None = None
         self._latest_row = -1
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from trainer import Retention
-from trainer.actors.exchange import POLL_SECONDS, Bulletin, Exchange
+from trainer.actors.exchange import POLL_SECONDS, Bulletin, Exchange, policies_of
 from trainer.learning.teams import Team
 from trainer.offload.stored import rollout_of
 from trainer.ppo.algorithm import Ppo
@@ -42,6 +42,7 @@ class RemotePpo:
 
     def __init__(self, config: LearnerConfig, run: Run) -> None:
         assert run.dataset
+        run.require_unused(policies_of(run.dataset.name))
         self.ppo = Ppo(config, run.envs, run.dataset)
         self.totals = self.ppo.totals
         self.totals |= {"segments_used": 0, "segments_skipped": 0, "total_policy_lag": 0, "max_policy_lag": 0}

@@ -72,11 +72,15 @@ class Run:
         except BlockingIOError:
             raise ConflictError(f"another process is training in {self.out}; each needs its own --out") from None
 
-    def _declare(self, name: str, retention: Retention) -> Dataset:
+    def require_unused(self, name: str) -> None:
         if not self.is_resumed and any(info["name"] == name and info["next_segment"] for info in self.store.datasets()):
             raise ConflictError(
-                f"dataset {name!r} already has data, which this run would evict; choose another --dataset"
+                f"dataset {name!r} already has data, which this run would evict; "
+                f"choose another --dataset, or run `spillway-store rm {name}`"
             )
+
+    def _declare(self, name: str, retention: Retention) -> Dataset:
+        self.require_unused(name)
         return self.store.dataset(name, attrs=self._attrs(), retention=retention)
 
     def _attrs(self) -> dict[str, Any]:

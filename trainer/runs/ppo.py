@@ -10,8 +10,8 @@ from store_server.protocol.errors import SpillwayError
 from trainer import Retention, offload
 from trainer.learning.teams import Team
 from trainer.ppo.algorithm import Ppo
-from trainer.reports import advice
 from trainer.runs import loop
+from trainer.runs.reports import advice
 from trainer.runs.run import Run, open_envs
 from trainer.settings.ppo import PlanConfig, PpoConfig
 
