@@ -36,8 +36,9 @@ def test_the_move_takes_about_ten_lines_and_the_manual_shows_them():
     differences = difflib.ndiff(*(script.read_text().splitlines() for script in SCRIPTS))
     changed = [line[0] + line[2:] for line in differences if line[0] in "+-" and line[2:]]
     assert len(changed) <= 10
-    shown = code_blocks("docs/offload.md", "diff")[0].splitlines()
-    assert [line for line in shown if line.startswith(("+", "-"))] == changed
+    for page in ("README.md", "docs/offload.md"):
+        shown = code_blocks(page, "diff")[0].splitlines()
+        assert [line for line in shown if line.startswith(("+", "-"))] == changed
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_WITH_PYTHON)])

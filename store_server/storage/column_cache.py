@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import islice, repeat
+from itertools import islice
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -48,6 +48,8 @@ class ColumnCache(Generic[Rows]):
             self._table = self._table[:0].copy()
             self._slots: OrderedDict[int, int] = OrderedDict()
             self._free_slots: list[int] = []
+            # Pairs of segment and slot, placed by id, since a thousand look-ups in the dict cost more than the gather.
+            self._shortcuts = np.full((1, 2), UNSET)
             self._shards = np.empty(0, object)
 
     def forget(self, segments: list[int]) -> None:
@@ -79,18 +81,25 @@ class ColumnCache(Generic[Rows]):
 
     def _slots_for(self, segments: np.ndarray) -> np.ndarray:
         """Load whichever are missing. The slots are good for as long as the lock is held."""
-        wanted = segments.tolist()
-        slots = np.fromiter(map(self._slots.get, wanted, repeat(UNSET)), np.int64, len(wanted))
-        missing = np.flatnonzero(slots == UNSET).tolist()
+        places = segments % len(self._shortcuts)
+        known, slots = self._shortcuts.take(places, axis=0).T
+        if len(unknown := np.flatnonzero(known != segments)):
+            slots[unknown] = self._load(segments[unknown].tolist(), segments)
+            places = segments[unknown] % len(self._shortcuts)  # the table may have grown
+            self._shortcuts[places] = np.stack([segments[unknown], slots[unknown]], axis=1)
+        return slots
+
+    def _load(self, wanted: list[int], needed: np.ndarray) -> list[int]:
+        missing = [segment for segment in wanted if segment not in self._slots]
         if len(missing) > len(self._free_slots):
             self._grow(len(self._slots) + len(missing))
-            needed = set(wanted)
-            others = (segment for segment in self._slots if segment not in needed)
+            spared = set(needed.tolist())
+            others = (segment for segment in self._slots if segment not in spared)
             self._free(list(islice(others, max(len(missing) - len(self._free_slots), 0))))
-        for index in missing:
-            self._fill(self._free_slots[-1], self._open_shard(self._field, wanted[index]))
-            slots[index] = self._slots[wanted[index]] = self._free_slots.pop()
-        return slots
+        for segment in missing:
+            self._fill(self._free_slots[-1], self._open_shard(self._field, segment))
+            self._slots[segment] = self._free_slots.pop()
+        return [self._slots[segment] for segment in wanted]
 
     def _grow(self, wanted: int) -> None:
         size = len(self._table)
@@ -101,12 +110,14 @@ class ColumnCache(Generic[Rows]):
         table[:size] = self._table
         self._table = table
         self._free_slots += reversed(range(size, size + extra))
+        self._shortcuts = np.full((2 * len(table), 2), UNSET)
         self._shards = np.append(self._shards, np.full(extra, None))
 
     def _free(self, segments: list[int]) -> None:
         slots = [self._slots.pop(segment) for segment in segments]
         self._free_slots += slots
         self._shards[slots] = None
+        self._shortcuts[np.array(segments, np.int64) % len(self._shortcuts)] = UNSET
 
 
 class NarrowColumn(ColumnCache[np.ndarray]):

@@ -31,6 +31,13 @@ def test_defaults_follow_the_environment():
     assert loaded("--env", "mine:make", "--preset", "atari").clip_rewards
 
 
+def test_large_counts_may_be_typed_with_an_exponent():
+    assert {loaded("--total-steps", text).total_steps for text in ("2.5e6", "2_500_000", "2500000")} == {2_500_000}
+    for text in ("0.5", "inf", "2M"):
+        with pytest.raises(SystemExit):
+            loaded("--total-steps", text)
+
+
 def test_flags_override_the_file_and_the_file_the_preset(toml):
     file = toml('env = "Pendulum-v1"\nnum_envs = 3\nepochs = 5\n[sweep]\nclip = [0.1, 0.2]\ndiscount = 0.9')
     config = loaded("--epochs", 6, *file, "--no-normalize-rewards")

@@ -23,6 +23,8 @@ def train(config: PpoConfig, team: Team) -> tuple[dict[str, Any], Path]:
         run = Run(config, team, retention if config.storage == "store" else None, stack)
         storage: Any = run.writer() if run.dataset else config.storage
         ppo = Ppo(config, run.envs, storage, run.team)
+        if len(set(team.everyones(ppo.planned.micro_batch_size).tolist())) > 1:
+            raise SpillwayError("the processes' devices differ in memory; give them all one --micro-batch-size")
         run.save_settings(segment_steps=ppo.planned.segment_steps, micro_batch_size=ppo.planned.micro_batch_size)
         try:
             return loop.train(run, ppo), run.out

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from store_server.protocol.errors import InvalidInputError
-from trainer.settings.checks import require_counts, require_numbers
-from trainer.settings.run import RunConfig
+from store_server.protocol.replay import MAX_EXPONENT
+from trainer.settings.checks import flag, require_counts, require_numbers
+from trainer.settings.run import LargeCount, RunConfig
 
 _ALL = {"activation": "relu", "max_grad_norm": 10.0}
 _CLASSIC = _ALL | {
@@ -33,7 +34,7 @@ class DqnConfig(RunConfig):
 
     env: str = "CartPole-v1"
     """A gymnax, Craftax or Gymnasium environment, an Atari game such as ALE/Pong-v5, or your own module:factory."""
-    buffer_rows: int = 200_000
+    buffer_rows: LargeCount = 200_000
     """Steps that the replay buffer keeps, rounded up to whole iterations."""
     min_rows: int = 2_000
     """Steps to collect before learning starts."""
@@ -58,11 +59,11 @@ class DqnConfig(RunConfig):
         super().check()
         require_counts(self, "buffer_rows", "min_rows", "updates", "batch_size", "return_steps", "target_period")
         require_numbers(self, "final_epsilon", "exploration_fraction", "importance_exponent", most=1)
-        require_numbers(self, "priority_exponent")
+        require_numbers(self, "priority_exponent", most=MAX_EXPONENT)
         for name in ("buffer_rows", "total_steps"):
             if getattr(self, name) < (needed := self.idle_iterations * self.iteration_steps):
                 raise InvalidInputError(
-                    f"--{name.replace('_', '-')} {getattr(self, name)} is less than the {needed} steps "
+                    f"{flag(name)} {getattr(self, name)} is less than the {needed} steps "
                     "that --min-rows and --return-steps need before learning starts"
                 )
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import tyro
 
@@ -19,6 +19,19 @@ _CONTINUOUS = (
 )
 # These say where one machine keeps things and how the command was given, not what was run.
 _UNRECORDED = ("store", "out", "config", "resume", "coordinator", "process_id")
+
+
+def _whole_number(words: list[str]) -> int:
+    if not (number := float(words[0])).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(number)
+
+
+# As people type such numbers: 1e7 and 10_000_000 both work.
+LargeCount = Annotated[
+    int,
+    tyro.constructors.PrimitiveConstructorSpec(1, "INT", _whole_number, lambda n: type(n) is int, lambda n: [str(n)]),
+]
 
 
 def store_url(given: str | None) -> str | None:
@@ -56,7 +69,7 @@ class RunConfig:
     """The time between checkpoints. There is always one at the end."""
     seed: int = 0
     """The same seed gives the same parameters on the CPU."""
-    total_steps: int = 500_000
+    total_steps: LargeCount = 500_000
     """Environment steps for each agent, rounded down to whole iterations."""
     num_envs: int = 4
     """Environments stepped side by side."""
