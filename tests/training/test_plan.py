@@ -7,7 +7,9 @@ from jax.tree_util import Partial
 
 from tests.support.training import command, summary_in, trained
 from trainer import offload
+from trainer.envs import make_envs
 from trainer.ppo.algorithm import Ppo
+from trainer.settings.ppo import PpoConfig
 
 
 def planned(*flags):
@@ -20,6 +22,24 @@ def planned(*flags):
 def test_the_planned_size_is_that_of_a_stored_rollout(dataset, settings):
     ppo, _ = trained(dataset, **settings, num_envs=4, num_steps=8, total_steps=32, epochs=1)
     assert ppo.planned.rollout_bytes == dataset.info()["raw_bytes"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "Breakout-MinAtar", "num_seeds": 128},  # a second copy of this rollout would show
+        {"env": "Breakout-MinAtar", "num_envs": 2048, "network": "cnn"},
+        {"env": "CartPole-v1", "num_envs": 4096, "recurrent": True},
+    ],
+)
+def test_the_planned_peak_on_the_device_is_near_what_xla_assigns(settings):
+    if jax.default_backend() != "cpu":
+        pytest.skip("the benchmarks compare it with a GPU's real peaks")
+    config = PpoConfig.of(**settings, total_steps=10**8)
+    ppo = Ppo(config, make_envs(config.env, config.num_envs), "device")
+    memory = ppo.iterate.lower(jax.eval_shape(ppo.init), 0).compile().memory_analysis()
+    assigned = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    assert ppo.planned.peak_bytes["device"] == pytest.approx(assigned, rel=0.25)
 
 
 def test_the_storage_follows_the_size_and_nothing_is_allocated():

@@ -62,6 +62,7 @@ def test_a_file_as_people_save_and_type_it_reads_like_a_clean_one(toml):
         ("num_envs = true", "num_envs = True: expected a number"),
         ("num_envs = 2\nnum-envs = 3", "num_envs is set twice"),
         ('storage = "disk"', "'store', 'host' or 'device'"),
+        ("", "has no settings"),
         ("env = CartPole-v1", r"is not TOML.*line 1"),
     ],
 )

@@ -66,7 +66,7 @@ def scan(
     if storage == "device":
         carry, whole = _scan_steps(step, init, xs, 0, layout.length, population)
         on_device = {name: leaf for name, leaf in named(whole)[0].items() if name in outputs.kept | outputs.away}
-        return carry, Rollout(layout, outputs.structure, _join([on_device], population), set(outputs.kept))
+        return carry, Rollout(layout, outputs.structure, on_device, set(outputs.kept))
 
     sink: Storage = (
         StoreStorage(storage, iteration)
@@ -82,7 +82,7 @@ def scan(
         device = devices.only_device(jax.tree.leaves(segment)[0])
         del segment  # or it would still be on the device beside the next
     away = Away(sink, outputs.away, device, clock, carry)
-    return carry, Rollout(layout, outputs.structure, _join(kept, population), set(outputs.kept), away)
+    return carry, Rollout(layout, outputs.structure, _join(kept), set(outputs.kept), away)
 
 
 @dataclass(frozen=True)
@@ -134,18 +134,9 @@ def _scan_steps(f: Any, carry: Any, xs: Any, start: int, steps: int, population:
     return carry, jax.tree.map(lambda y: jax.lax.collapse(y, 1, 3), ys)
 
 
-@partial(jax.jit, static_argnums=1)
-def _join(segments: list[dict[str, jax.Array]], population: int | None) -> dict[str, jax.Array]:
-    """Segments as the arrays that `lax.scan` would have given, under `vmap` if there is a population."""
-
-    def join(*parts: jax.Array) -> jax.Array:
-        whole = jnp.concatenate(parts)
-        if population is None:
-            return whole
-        steps, envs, *row = whole.shape
-        return whole.reshape(steps, population, envs // population, *row).swapaxes(0, 1)
-
-    return jax.tree.map(join, *segments)
+@jax.jit
+def _join(segments: list[dict[str, jax.Array]]) -> dict[str, jax.Array]:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *segments)
 
 
 def named(tree: Any) -> tuple[dict[str, Any], pytree.Structure]:

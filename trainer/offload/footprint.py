@@ -1,5 +1,6 @@
-"""A model of device memory. Its factors come from the peaks that docs/performance.md lists."""
+"""A model of device memory. docs/planning.md says what it has been checked against."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,12 @@ from jax.extend.core import jaxprs_in_params
 
 from trainer.offload.sizing import tree_bytes
 
-_COPIES_OF_PARAMS = 8  # Adam's two moments and a gradient, before and after a step
+_COPIES_OF_PARAMS = 6  # beside those in the carry: Adam's two moments before and after a step, a gradient, an update
 _BYTES_A_POSITION = 24  # in each epoch: itself, its targets, and the sorting that shuffles it
+# nvCOMP's scratch is about half a GB and 2 to 3 times its input to compress, and 3 to 7 times its output to decompress.
 _ENCODE_SCRATCH = 2**29
+_COPIES_OF_A_SEGMENT = {False: 2, True: 5}  # by whether it is compressed
+_COPIES_OF_A_MICRO_BATCH = {False: 3, True: 8}
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,16 @@ class Footprint:
 
     def collecting(self, segment_steps: int, compressed: bool) -> int:
         segment = segment_steps * self.num_envs * self.row
-        return self._throughout + self._stepping + (5 * segment + _ENCODE_SCRATCH if compressed else 2 * segment)
+        return (
+            self._throughout
+            + self._stepping
+            + _COPIES_OF_A_SEGMENT[compressed] * segment
+            + _ENCODE_SCRATCH * compressed
+        )
 
     def learning(self, micro_batch_size: int, compressed: bool) -> int:
-        return self._throughout + micro_batch_size * (self.away_row * (8 if compressed else 3) + self.activations_row)
+        a_row = _COPIES_OF_A_MICRO_BATCH[compressed] * self.away_row + self.activations_row
+        return self._throughout + micro_batch_size * a_row
 
     @property
     def _stepping(self) -> int:
@@ -50,16 +60,17 @@ class Footprint:
 
 
 def activation_bytes(loss: Any, minibatch: Any) -> int:
-    """What a gradient keeps: XLA fuses all else away, but each matrix product and convolution leaves its result."""
+    """What a gradient keeps. XLA fuses most else away, but each matrix product and convolution leaves its result."""
 
-    def in_jaxpr(jaxpr: Any) -> int:
-        total = 0
+    def results(jaxpr: Any) -> Iterator[int]:
         for equation in jaxpr.eqns:
             if equation.primitive.name == "dot_general":
-                total += 2 * tree_bytes(equation.outvars[0].aval)
+                yield tree_bytes(equation.outvars[0].aval)
             elif equation.primitive.name == "conv_general_dilated":
-                total += tree_bytes((equation.invars[0].aval, equation.outvars[0].aval))
-            total += equation.params.get("length", 1) * sum(map(in_jaxpr, jaxprs_in_params(equation.params)))
-        return total
+                yield from (tree_bytes(variable.aval) for variable in (equation.invars[0], equation.outvars[0]))
+            # A scan keeps what is between its products too, for every step.
+            copies = 2 * equation.params["length"] if equation.primitive.name == "scan" else 1
+            yield from (copies * size for inner in jaxprs_in_params(equation.params) for size in results(inner))
 
-    return in_jaxpr(jax.make_jaxpr(lambda loss, minibatch: loss(minibatch))(loss, minibatch).jaxpr)
+    sizes = list(results(jax.make_jaxpr(lambda loss, minibatch: loss(minibatch))(loss, minibatch).jaxpr))
+    return sum(sizes) + min(sorted(sizes)[-2:], default=0)  # and one layer's gradient on the way back

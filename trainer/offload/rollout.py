@@ -69,7 +69,9 @@ class Rollout:
         kept_names: set[str],
         away: Away | None = None,
     ) -> None:
-        self.kept = structure.fill({name: on_device[name] for name in kept_names})
+        """`on_device` has `[length, envs of all agents, ...]` arrays, since regrouping a large one would copy it."""
+        kept = {name: on_device[name] for name in kept_names}
+        self.kept = structure.fill(_by_agent(kept, layout.population) if layout.population else kept)
         self.rows_fetched = 0
         self._layout = layout
         self._structure = structure
@@ -188,44 +190,68 @@ class Rollout:
             return next(fetched)
 
 
-def _minibatch(on_device: Any, fetched: Any, positions: jax.Array) -> Any:
-    """Each leaf is None in one of the two trees."""
+@partial(jax.jit, static_argnums=1)
+def _by_agent(tree: Any, population: int) -> Any:
+    """The arrays that `lax.scan` would have given under `vmap`."""
 
-    def choose(whole: jax.Array | None, rows: jax.Array | None) -> jax.Array | None:
-        return rows if whole is None else jax.lax.collapse(whole, 0, 2)[positions]
+    def regroup(leaf: jax.Array) -> jax.Array:
+        steps, envs, *row = leaf.shape
+        return leaf.reshape(steps, population, envs // population, *row).swapaxes(0, 1)
 
-    return jax.tree.map(choose, on_device, fetched, is_leaf=lambda node: node is None)
+    return jax.tree.map(regroup, tree)
 
 
-def _for_each_agent(function: Callable[..., Any], positions: jax.Array, fetched: Any, count: int, *rest: Any) -> Any:
-    """Call `function` with the fetched rows as `[count, size, ...]`, under `vmap` if there is a population."""
+def _for_each_agent(
+    function: Callable[..., Any], on_device: Any, positions: jax.Array, fetched: Any, count: int, *rest: Any
+) -> Any:
+    """Call `function`, under `vmap` if there is a population.
+
+    It gets a way to make a minibatch of fetched rows and their positions, then its agent's positions, the fetched
+    rows as `[count, size, ...]`, and the rest.
+    """
     *agents, _, size = positions.shape
     fetched = jax.tree.map(lambda rows: rows.reshape(*agents, count, size, *rows.shape[1:]), fetched)
-    return (jax.vmap(function) if agents else function)(positions, fetched, *rest)
+
+    def one_agent(agent: Any, *arguments: Any) -> Any:
+        def minibatch(rows: Any, chosen: jax.Array) -> Any:
+            def choose(whole: jax.Array | None, rows: jax.Array | None) -> jax.Array | None:
+                if whole is None:  # each leaf is None in one of the two trees
+                    return rows
+                if not agents:
+                    return jax.lax.collapse(whole, 0, 2)[chosen]
+                step, env = jnp.divmod(chosen, num_envs := whole.shape[1] // agents[0])
+                return whole[step, agent * num_envs + env]
+
+            return jax.tree.map(choose, on_device, rows, is_leaf=lambda node: node is None)
+
+        return function(minibatch, *arguments)
+
+    if not agents:
+        return one_agent(0, positions, fetched, *rest)
+    return jax.vmap(one_agent)(jnp.arange(agents[0]), positions, fetched, *rest)
 
 
 @partial(jax.jit, static_argnums=7)
 def _scan_group(
     f: Any, carry: Any, on_device: Any, fetched: Any, positions: jax.Array, xs: Any, start: int, count: int
 ) -> tuple[Any, Any]:
-    def one_agent(positions: jax.Array, fetched: Any, carry: Any, on_device: Any, xs: Any) -> tuple[Any, Any]:
+    def one_agent(minibatch: Any, positions: jax.Array, fetched: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
         def body(carry: Any, inputs: tuple[Any, Any, Any]) -> tuple[Any, Any]:
             rows, chosen, x = inputs
-            minibatch = _minibatch(on_device, rows, chosen)
-            return f(carry, minibatch if xs is None else (minibatch, x))
+            return f(carry, minibatch(rows, chosen) if xs is None else (minibatch(rows, chosen), x))
 
         group = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), (positions, xs))
         return jax.lax.scan(body, carry, (fetched, *group))
 
-    return _for_each_agent(one_agent, positions, fetched, count, carry, on_device, xs)
+    return _for_each_agent(one_agent, on_device, positions, fetched, count, carry, xs)
 
 
 @partial(jax.jit, static_argnums=5)
 def _pick(on_device: Any, fetched: Any, positions: jax.Array, start: int, index: int, count: int) -> Any:
-    def one_agent(positions: jax.Array, fetched: Any, on_device: Any) -> Any:
-        return _minibatch(on_device, jax.tree.map(lambda rows: rows[index], fetched), positions[start + index])
+    def one_agent(minibatch: Any, positions: jax.Array, fetched: Any) -> Any:
+        return minibatch(jax.tree.map(lambda rows: rows[index], fetched), positions[start + index])
 
-    return _for_each_agent(one_agent, positions, fetched, count, on_device)
+    return _for_each_agent(one_agent, on_device, positions, fetched, count)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -97,6 +97,8 @@ def _read_toml(kind: type[RunConfig], path: Path) -> dict[str, Any]:
         values = tomllib.loads(path.expanduser().read_text("utf-8-sig"))
     except ValueError as error:
         raise InvalidInputError(f"{path} is not TOML in UTF-8: {error}") from None
+    if not values:
+        raise InvalidInputError(f"{path} has no settings")
     if isinstance(sweep := values.get("sweep"), dict):
         axes = {name: axis if isinstance(axis, list) else [axis] for name, axis in sweep.items()}
         values["sweep"] = [f"{name}={','.join(map(str, axis))}" for name, axis in axes.items()]
