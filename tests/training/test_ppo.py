@@ -18,13 +18,13 @@ def assert_close(actual, expected):
 
 
 def test_truncation_bootstraps_from_the_final_observation(dataset):
-    ppo, state = trained(dataset, env=f"{TOYS}:TwoRooms", discount=0.5, **TOY)
+    ppo, state = trained(dataset, env=f"{TOYS}:TwoRooms", discount=0.5, normalize_rewards=False, **TOY)
     np.testing.assert_allclose(ppo.acting.apply(state.learner.policy, jnp.eye(2))[1], [1, 2], atol=0.03)
 
 
 def test_values_are_the_true_ones_and_each_agent_has_its_own_discount():
     """Episodes of three steps straddle rollouts of four, so the value after the last step matters too."""
-    ppo, state = trained(env=f"{TOYS}:Corridor", sweep=("discount=0.5,1",), **TOY)
+    ppo, state = trained(env=f"{TOYS}:Corridor", sweep=("discount=0.5,1",), normalize_rewards=False, **TOY)
     values = jax.vmap(lambda policy: ppo.acting.apply(policy, jnp.eye(3))[1])(state.learner.policy)
     np.testing.assert_allclose(values, [[2, 4, 8], [8, 8, 8]], atol=0.05)
     np.testing.assert_array_equal(state.returns, 8)

@@ -30,7 +30,8 @@ class PpoConfig(RunConfig):
 
     command: ClassVar[str] = "ppo"
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "classic": {"num_envs": 16, "learning_rate": 1e-3},
+        # With raw rewards, some seeds lose CartPole again late in the run.
+        "classic": {"num_envs": 16, "learning_rate": 1e-3, "normalize_rewards": True},
         "continuous": {
             **{"total_steps": 1_000_000, "num_envs": 32, "num_steps": 64, "num_minibatches": 16, "epochs": 10},
             **{"learning_rate": 1e-3, "entropy_weight": 0.0, "normalize_obs": True, "normalize_rewards": True},
