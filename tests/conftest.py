@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("SPILLWAY_")]:
     del os.environ[variable]
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many child processes would compile the project
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 
 

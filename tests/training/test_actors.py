@@ -44,6 +44,7 @@ def test_two_actors_and_a_learner_reach_450_though_one_is_killed_and_replaced(st
     assert json.loads(command("eval", tmp_path, "--json"))["mean_return"] >= 450
 
 
+@pytest.mark.slow
 def test_without_lag_the_learner_sees_what_acted_and_it_can_resume(store, name, tmp_path):
     env = f"{TOYS}:countdowns"
     flags = "learner", "--store", store.url, "--dataset", name, "--env", env, "--out", tmp_path, "--max-lag", 0

@@ -32,6 +32,7 @@ def test_the_planned_size_is_that_of_a_stored_rollout(dataset, settings):
         {"env": "CartPole-v1", "num_envs": 4096, "recurrent": True},
     ],
 )
+@pytest.mark.slow
 def test_the_planned_peak_on_the_device_is_near_what_xla_assigns(settings):
     if jax.default_backend() != "cpu":
         pytest.skip("the benchmarks compare it with a GPU's real peaks")

@@ -40,12 +40,14 @@ def test_a_continuous_policy_finds_the_best_action_in_badly_scaled_dict_observat
     assert float(jnp.abs(values).max()) < 1 < -float(state.returns.mean())  # it learns scaled, and reports unscaled
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_solves_a_memory_task_that_the_mlp_cannot(dataset):
     """The answer is shown five steps before it is asked for. A right one pays 1 and a wrong one -1."""
     recurrent = trained(dataset, recurrent=True, sequence_steps=16, segment_steps=5, **MEMORY)[1]
     assert float(recurrent.returns.mean()) > 0.9 > 0.3 > float(trained(**MEMORY)[1].returns.mean())
 
 
+@pytest.mark.slow
 def test_sequences_replay_the_memory_that_acted():
     """With a rate of 0, any divergence would come from a wrong first state, order or reset."""
     ppo, state = trained(**MEMORY | {"total_steps": 1024, "learning_rate": 0.0}, recurrent=True, sequence_steps=8)
@@ -62,7 +64,11 @@ def test_sequences_replay_the_memory_that_acted():
     [
         ({"env": "Breakout-MinAtar", "segment_steps": 7, "micro_batch_size": 20}, 100_000),
         ({"env": "Pendulum-v1", "segment_steps": 1}, 1),
-        ({"env": "Gymnasium/CartPole-v1", "recurrent": True, "sequence_steps": 10, "num_seeds": 2}, 2**24),
+        pytest.param(
+            {"env": "Gymnasium/CartPole-v1", "recurrent": True, "sequence_steps": 10, "num_seeds": 2},
+            2**24,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settings, piece_bytes):
@@ -76,6 +82,7 @@ def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settin
         assert ppo.totals["rows_fetched"] == SMALL["total_steps"] * SMALL["epochs"] * settings.get("num_seeds", 1)
 
 
+@pytest.mark.slow
 def test_micro_batches_change_only_rounding():
     settings = SMALL | {"env": "CartPole-v1", "total_steps": 240, "normalize_obs": True}
     with jax.default_matmul_precision("highest"):

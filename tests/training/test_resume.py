@@ -46,6 +46,7 @@ def test_a_killed_run_resumes_to_the_same_parameters_and_dataset(store, proxy, n
     ]
 
 
+@pytest.mark.slow
 def test_a_run_killed_before_any_checkpoint_starts_again_on_its_own_store(tmp_path):
     flags = "ppo", "--env", f"{TOYS}:countdowns", *SIZES, "--retain", "all", "--out", tmp_path, "--resume"
     with started(*flags, "--total-steps", 10**9) as trainer:
