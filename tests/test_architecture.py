@@ -26,7 +26,7 @@ def within(names, *packages):
 
 
 def test_the_server_imports_neither_jax_nor_the_trainer():
-    assert not within(imports_under("store_server"), "jax", "flax", "optax", "ml_dtypes", "trainer")
+    assert not within(imports_under("store_server"), "jax", "flax", "optax", "trainer")
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,10 @@ def is_framed(request: Request, header: str) -> bool:
     return message.MEDIA_TYPE in request.headers.get(header, "")
 
 
+def accepts_packed(request: Request) -> bool:
+    return message.ACCEPT_PACKED.replace(" ", "") in request.headers.get("accept", "").replace(" ", "")
+
+
 def require_within(amount: int, limit: int, what: str, unit: str = "bytes") -> None:
     if amount > limit:
         raise TooLargeError(f"{what} comes to {amount} {unit}; the limit is {limit}")

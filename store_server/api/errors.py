@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from store_server.monitoring.events import quoted
-from store_server.protocol.errors import InvalidInputError, SpillwayError, StoreFullError
+from store_server.protocol.errors import InvalidInputError, SpillwayError, StoreFullError, detached
 from store_server.storage.space import REMEDY, is_disk_full
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -29,7 +29,7 @@ def invalid_input(problems: Sequence[Mapping[str, Any]]) -> InvalidInputError:
 
 
 def error_response(scope: Scope, error: SpillwayError) -> Response:
-    scope["failure"] = error  # for the metrics and the log
+    scope["failure"] = detached(error)  # for the metrics and the log
     return Response(json.dumps(error.to_json()), error.status, _HEADERS.get(error.status), "application/json")
 
 

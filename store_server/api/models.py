@@ -3,7 +3,17 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StrictFloat, StrictInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+)
 
 from store_server.protocol.replay import MAX_EXPONENT, MAX_SAMPLES_PER_INSERT, MAX_WINDOW
 from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS
@@ -34,6 +44,12 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
+class PackingModel(Strict):
+    bits: StrictInt = Field(description="Of each value's code: 1, 2, 4 or 8.")
+    signed: StrictBool = Field(description="Whether half of the codes stand for negative numbers.")
+    spare: StrictInt = Field(description="How many words of 32 values a packed row can keep whole.")
+
+
 class FieldModel(Strict):
     name: str
     dtype: str
@@ -42,6 +58,9 @@ class FieldModel(Strict):
     wide: bool | None = Field(None, description="Whether each row is a zstd frame of its own.")
     per_segment: bool = False
     key_impl: str | None = Field(None, description="The generator, if the rows are JAX PRNG keys.")
+    packing: PackingModel | None = Field(
+        None, description="Absent unless the rows are stored packed.", exclude_if=lambda packing: packing is None
+    )
 
 
 class RetentionModel(Strict):

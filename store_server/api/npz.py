@@ -7,7 +7,7 @@ import numpy as np
 
 from store_server.api.context import require_within
 from store_server.protocol.errors import InvalidInputError, TooLargeError
-from store_server.protocol.frames import Frames, as_bytes, decompress_rows
+from store_server.protocol.frames import as_bytes
 from store_server.protocol.message import Column
 from store_server.protocol.schema import WEIGHTS, Field, row_shape, segment_size
 from store_server.storage.column_cache import Claim
@@ -87,9 +87,7 @@ def write(columns: list[Column], shape: tuple[int, ...]) -> memoryview:
     body = io.BytesIO()
     with zipfile.ZipFile(body, "w") as archive:
         for column in columns:
-            field, rows = column.field, column.rows
-            if isinstance(rows, Frames):
-                rows = decompress_rows(rows, np.empty((len(rows), field.row_bytes), np.uint8))
+            field, rows = column.field, column.whole_rows()
             with archive.open(f"{field.name}.npy", "w", force_zip64=True) as entry:
                 leading = shape[:1] if field.name == WEIGHTS else shape
                 np.lib.format.write_array(entry, field.values(rows).reshape(*leading, *field.shape))

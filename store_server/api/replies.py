@@ -11,6 +11,7 @@ from store_server.api import npz
 from store_server.api.context import (
     BINARY_CONTENT,
     NPZ,
+    accepts_packed,
     claim_of,
     is_framed,
     json_content,
@@ -74,9 +75,12 @@ def reply(
         *([] if weights is None else [Column.of_numbers(WEIGHT_FIELD, weights)]),
         Column.of_row_ids(rows.ravel()),
     ]
-    if is_framed(request, "accept"):
-        return _PartsResponse(message.encode(columns), message.MEDIA_TYPE)
-    return _PartsResponse([npz.write(columns, rows.shape)], NPZ)
+    if not is_framed(request, "accept"):
+        return _PartsResponse([npz.write(columns, rows.shape)], NPZ)
+    if not accepts_packed(request):
+        claim_of(request)(2 * rows.size * sum(field.row_bytes for field in fields if field.packing))
+        columns = [column.packed_as(column.field.without_packing()) for column in columns]
+    return _PartsResponse(message.encode(columns), message.MEDIA_TYPE)
 
 
 def rows_body(model: type[BaseModel]) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from store_server.commands.place import Place, open_place
 from store_server.commands.terminal import progress
 from store_server.protocol import message
 from store_server.protocol.errors import ConflictError, GoneError, NotFoundError, SpillwayError, TooLargeError
-from store_server.protocol.frames import Frames, decompress_rows
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field
 from store_server.storage import zarr_metadata
@@ -33,7 +32,7 @@ _ALL_FIELDS_CHUNK_BYTES = 2**27  # an import holds a chunk of each field
 _CHUNK_ROWS = 2**17
 _CHUNKS_AT_ONCE = 4
 _RENEW_SECONDS = 0.25  # well inside the shortest --hold-seconds
-_FRAMED = {"Content-Type": message.MEDIA_TYPE, "Accept": message.MEDIA_TYPE}
+_FRAMED = {"Content-Type": message.MEDIA_TYPE, "Accept": message.ACCEPT_PACKED}
 
 
 def run(options: Export) -> None:
@@ -70,7 +69,8 @@ class _Snapshot:
         listed = self._store.segments(self._options.dataset, self._options)
         self.records, writers = export_format.pack(itertools.islice(listed, self._count))
         fields = [Field.from_json(field) for field in info["fields"]]
-        self.manifest = Manifest(**info, arrays=export_format.array_names(fields), writers=writers)
+        arrays = export_format.array_names(fields)
+        self.manifest = Manifest(**info, format=zarr_metadata.format_of(fields), arrays=arrays, writers=writers)
         self.attrs = info["attrs"]
         self._smallest = min(fields, key=lambda field: field.row_bytes).name
         self._renew()
@@ -106,11 +106,7 @@ class _Snapshot:
             self.read(field, row_ids[:half], out[:half])
             self.read(field, row_ids[half:], out[half:])
             return
-        rows = message.decode(np.frombuffer(reply.content, np.uint8))[1][0].rows
-        if isinstance(rows, Frames):
-            decompress_rows(rows, out)
-        else:
-            out[...] = rows
+        out[...] = message.decode(np.frombuffer(reply.content, np.uint8))[1][0].whole_rows()
 
 
 def _earlier_arrays(place: Place, overwrite: bool) -> set[str]:

@@ -1,7 +1,7 @@
 """An export's Zarr group, which docs/commands.md describes. Each field's rows lie end to end, segment by segment."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, JsonValue
@@ -24,7 +24,7 @@ _TAKEN_NAMES = {*RECORD_ARRAYS, "segment_start", "row", "segment_env", UNFINISHE
 class Manifest(BaseModel):
     """The group's attribute `spillway_export`."""
 
-    format: Literal[1] = 1
+    format: int  # the arrays are always plain, but from 2 on the fields may name a packing, which the digests rest on
     name: str
     uid: str
     fields: list[dict[str, JsonValue]]

@@ -12,9 +12,10 @@ from store_server.commands.place import Place
 from store_server.protocol.errors import DamagedError, InvalidInputError, NotFoundError
 from store_server.protocol.frames import Frames, as_bytes, compress_rows
 from store_server.protocol.message import Column
+from store_server.protocol.rows import concatenate_packed, pack_rows
 from store_server.protocol.schema import Field
 from store_server.storage.ingest import Upload, check_and_digest
-from store_server.storage.zarr_metadata import DOCUMENT
+from store_server.storage.zarr_metadata import DOCUMENT, FORMAT_VERSION
 
 
 class ExportReader:
@@ -32,8 +33,8 @@ class ExportReader:
                 f"{place.name} was not written by `spillway-store export`; for .npz, name the files themselves"
             )
         with self._reading("its metadata"):
-            if (version := attributes[KEY]["format"]) != 1:
-                raise ValueError(f"it has format {version}, and this version of Spillway reads format 1")
+            if (version := attributes[KEY]["format"]) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(f"it has format {version}, and this version reads formats 1 to {FORMAT_VERSION}")
             self.manifest, self.attrs = Manifest.model_validate(attributes[KEY]), attributes["attrs"]
             self.schema = self.manifest.dataset_schema()
             group = zarr.open_group(place.store, mode="r", zarr_format=3)
@@ -75,6 +76,9 @@ class _Rows:
     def read(self, start: int, stop: int) -> Column:
         if not self.field.row_bytes:
             return Column(self.field, np.empty((stop - start, 0), np.uint8))
+        if self.field.packing:
+            parts = [pack_rows(self.field, piece) for piece in self._pieces(start, stop)]
+            return Column(self.field, concatenate_packed(parts))
         if self.field.wide:
             return Column(self.field, Frames.concatenate(list(map(compress_rows, self._pieces(start, stop)))))
         return Column(self.field, np.concatenate(list(self._pieces(start, stop))))

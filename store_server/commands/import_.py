@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from store_server.commands import export_format
 from store_server.commands.connection import Connection, dataset_path
 from store_server.commands.export_reader import ExportReader
@@ -16,7 +18,7 @@ from store_server.commands.place import is_url, open_place
 from store_server.commands.terminal import progress
 from store_server.protocol import message
 from store_server.protocol.errors import ConflictError, InvalidInputError, NotFoundError, TooLargeError
-from store_server.protocol.frames import Frames, compress_rows
+from store_server.protocol.frames import compress_rows
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field, Schema
 from store_server.storage.ingest import Upload
@@ -77,7 +79,7 @@ class _Target:
     def append(self, upload: Upload, source: str, place: int, origin: dict[str, Any]) -> None:
         columns = [
             Column(column.field, compress_rows(column.rows))
-            if column.field.wide and not isinstance(column.rows, Frames)
+            if column.field.wide and isinstance(column.rows, np.ndarray)
             else column
             for column in upload.columns
         ]

@@ -49,7 +49,7 @@ def _summary(info: dict[str, Any]) -> dict[str, object]:
 
 def _field_row(field: Field) -> list[object]:
     dtype = f"{field.key_impl} key" if field.key_impl else field.dtype
-    kind = ("wide" if field.wide else "narrow") + ", per segment" * field.per_segment
+    kind = ("wide" if field.wide else "narrow") + ", packed" * bool(field.packing) + ", per segment" * field.per_segment
     return [field.name, dtype, field.shape, decimal(field.row_bytes), kind]
 
 

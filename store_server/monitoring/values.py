@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from store_server.protocol.frames import Frames, decompress_rows
 from store_server.protocol.message import Column
 
 _IEEE_LIKE = ("float8_e3m4", "float8_e4m3", "float8_e5m2")
@@ -13,10 +12,7 @@ _IEEE_LIKE = ("float8_e3m4", "float8_e4m3", "float8_e5m2")
 
 def stored_values(column: Column) -> np.ndarray:
     """`[count, *shape]`, as bits if NumPy lacks the dtype."""
-    rows = column.rows
-    if isinstance(rows, Frames):
-        rows = decompress_rows(rows, np.empty((len(rows), column.field.row_bytes), np.uint8))
-    return column.field.values(rows)
+    return column.field.values(column.whole_rows())
 
 
 def as_real(values: np.ndarray, dtype: str) -> np.ndarray:

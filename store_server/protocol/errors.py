@@ -1,7 +1,10 @@
 """One exception tree for both sides of the wire: the store raises these, and the client raises them again."""
 
+import copy
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+Error = TypeVar("Error", bound=BaseException)
 
 
 class SpillwayError(Exception):
@@ -107,6 +110,14 @@ def error_from_json(body: dict[str, Any]) -> SpillwayError:
     error = body["error"]
     kinds = {kind.code: kind for kind in SpillwayError.__subclasses__()}
     return kinds.get(error["code"], SpillwayError)(error["message"], field=error["field"])
+
+
+def detached(error: Error) -> Error:
+    """The error without its traceback, to keep or to raise again.
+
+    A traceback holds its frames' arrays. If a frame can also reach the error, only the cycle collector frees them.
+    """
+    return copy.copy(error)
 
 
 def require_number(name: str, value: Any, most: float = math.inf) -> float:

@@ -41,10 +41,19 @@ class Frames:
         return self.sizes.nbytes + self.data.nbytes
 
     @classmethod
+    def between(cls, bounds: np.ndarray, content: np.ndarray) -> "Frames":
+        """Those that lie end to end in `content`. Bounds that are equal have no frame between them."""
+        sizes = np.diff(bounds).astype(np.uint32)
+        return cls(sizes[sizes > 0], content[bounds[0] : bounds[-1]])
+
+    @classmethod
     def concatenate(cls, parts: "list[Frames]") -> "Frames":
         if len(parts) == 1:
             return parts[0]
         return cls(np.concatenate([part.sizes for part in parts]), np.concatenate([part.data for part in parts]))
+
+
+NO_FRAMES = Frames(np.empty(0, np.uint32), np.empty(0, np.uint8))
 
 
 def as_bytes(array: np.ndarray, count: int) -> np.ndarray:
@@ -57,6 +66,8 @@ def as_bytes(array: np.ndarray, count: int) -> np.ndarray:
 def compress_rows(rows: np.ndarray, threads: int = 1) -> Frames:
     """`[count, row_bytes]` contiguous bytes to a frame a row, without holding the GIL."""
     count, row_bytes = rows.shape
+    if not count:
+        return NO_FRAMES
     spans = np.full((count, 2), row_bytes, np.uint64)
     spans[:, 0] *= np.arange(count, dtype=np.uint64)
     parameters = zstandard.ZstdCompressionParameters.from_level(

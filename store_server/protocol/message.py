@@ -1,4 +1,4 @@
-"""The framed media type: columns of raw rows or zstd frames behind a JSON header. docs/rest.md has the layout."""
+"""The framed media type: raw, compressed or packed columns behind a JSON header. docs/rest.md has the layout."""
 
 import json
 import struct
@@ -11,9 +11,11 @@ import xxhash
 
 from store_server.protocol.errors import ChecksumError, InvalidInputError, require_int
 from store_server.protocol.frames import Frames, as_bytes
+from store_server.protocol.rows import PackedRows, Rows, converted, whole_rows
 from store_server.protocol.schema import ROW_IDS, WEIGHTS, Field
 
 MEDIA_TYPE = "application/vnd.spillway.frames.v1"
+ACCEPT_PACKED = f"{MEDIA_TYPE}; packed=true"  # without it, a reply has packed fields as their original rows
 _MAGIC = b"SPW1"
 _PREFIX = struct.Struct("<4sI")
 _ALIGNMENT = 8
@@ -28,10 +30,20 @@ Buffer = bytes | memoryview
 
 @dataclass(frozen=True)
 class Column:
-    """Rows of one field: `[count, row_bytes]` bytes, or a frame each."""
+    """Rows of one field: `[count, row_bytes]` bytes or a frame each, or else packed if the field is."""
 
     field: Field
-    rows: np.ndarray | Frames
+    rows: Rows
+
+    def __getitem__(self, rows: slice) -> "Column":
+        return Column(self.field, self.rows[rows])
+
+    def whole_rows(self) -> np.ndarray:
+        return whole_rows(self.field, self.rows)
+
+    def packed_as(self, field: Field) -> "Column":
+        """The same values with the packing of `field`, which may be none."""
+        return self if self.field.packing == field.packing else Column(field, converted(self.field, self.rows, field))
 
     @classmethod
     def of_numbers(cls, field: Field, numbers: np.ndarray) -> "Column":
@@ -42,7 +54,7 @@ class Column:
         return cls.of_numbers(_ROW_ID_FIELD, row_ids)
 
     def numbers(self, field: Field) -> np.ndarray:
-        if self.field != field or isinstance(self.rows, Frames):
+        if self.field != field or not isinstance(self.rows, np.ndarray):
             raise InvalidInputError(
                 f"expected a raw {field.dtype} column named {field.name!r}, not {self.field.name!r}"
             )
@@ -57,10 +69,8 @@ def encode(columns: Sequence[Column], **header: Any) -> list[Buffer]:
     described = []
     sections: list[Buffer] = []
     for column in columns:
-        rows = column.rows
-        encoding = "zstd" if isinstance(rows, Frames) else "raw"
-        described.append(column.field.to_json() | {"count": len(rows), "encoding": encoding})
-        arrays = [rows.sizes.astype("<u4", copy=False), rows.data] if isinstance(rows, Frames) else [rows]
+        facts, arrays = _laid_out(column.rows)
+        described.append(column.field.to_json() | facts)
         sections += [array.reshape(-1).view(np.uint8).data for array in arrays]
     text = json.dumps(header | {"columns": described}, separators=(",", ":")).encode()
 
@@ -72,6 +82,16 @@ def encode(columns: Sequence[Column], **header: Any) -> list[Buffer]:
     for part in parts:
         checksum.update(part)
     return _join_small([*parts, checksum.digest()])
+
+
+def _laid_out(rows: Rows) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """What the header says of the rows, and their sections."""
+    if isinstance(rows, PackedRows):
+        facts, arrays = _laid_out(rows.packed)
+        return facts | {"misfits": len(rows.misfits)}, [*arrays, rows.misfits.astype("<u4"), *_laid_out(rows.whole)[1]]
+    if isinstance(rows, Frames):
+        return {"count": len(rows), "encoding": "zstd"}, [rows.sizes.astype("<u4", copy=False), rows.data]
+    return {"count": len(rows), "encoding": "raw"}, [rows]
 
 
 def _join_small(parts: list[Buffer]) -> list[Buffer]:
@@ -114,6 +134,10 @@ class _SectionReader:
         self.position += nbytes + -nbytes % _ALIGNMENT
         return section
 
+    def take_frames(self, count: int, what: str) -> Frames:
+        sizes = self.take(4 * count, what).view("<u4")
+        return Frames(sizes, self.take(int(sizes.sum(dtype=np.int64)), what))
+
 
 def _parse_header(reader: _SectionReader) -> dict[str, Any]:
     _, length = _PREFIX.unpack(reader.take(_PREFIX.size, "the prefix").data)
@@ -132,14 +156,21 @@ def _parse_column(described: dict[str, Any], reader: _SectionReader) -> Column:
     field = Field.from_json(described)
     what = f"field {field.name!r}"
     count = require_int(f"the count of {what}", described.get("count"), 0, 2**31)
+    rows: np.ndarray | Frames
     match described.get("encoding"):
         case "raw":
-            return Column(field, reader.take(count * field.row_bytes, what).reshape(count, field.row_bytes))
+            rows = reader.take(count * field.stored_row_bytes, what).reshape(count, field.stored_row_bytes)
         case "zstd" if field.row_bytes:
-            sizes = reader.take(4 * count, what).view("<u4")
-            return Column(field, Frames(sizes, reader.take(int(sizes.sum(dtype=np.int64)), what)))
+            rows = reader.take_frames(count, what)
         case encoding:
             raise InvalidInputError(
                 f"{what} has encoding {encoding!r}; expected 'raw', or 'zstd' if its rows are not empty",
                 field=field.name,
             )
+    if not field.packing:
+        return Column(field, rows)
+    misfit_count = require_int(f"the misfits of {what}", described.get("misfits"), 0, count)
+    misfits = reader.take(4 * misfit_count, what).view("<u4").astype(np.int64)
+    if (np.diff(misfits, append=count) <= 0).any():
+        raise InvalidInputError(f"the misfits of {what} must be rising positions below {count}", field=field.name)
+    return Column(field, PackedRows(rows, misfits, reader.take_frames(misfit_count, what)))

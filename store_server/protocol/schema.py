@@ -3,14 +3,15 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from store_server.protocol.errors import InvalidInputError, require_int
+from store_server.protocol.packing import MOST_SPARE, Packing, codes_for
 
 ROW_IDS, WEIGHTS = "_row", "_weight"
 WIDE_ROW_BYTES = 256  # below this, a frame's header and index entry eat most of what compression saves
@@ -52,7 +53,10 @@ def check_dataset_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Field:
-    """One pytree leaf. `shape` is that of one row; `path` is where the leaf sits in the tree."""
+    """One pytree leaf. `shape` is that of one row; `path` is where the leaf sits in the tree.
+
+    A wide field is stored as a zstd frame for each row, and any other as one for each segment. Packing comes first.
+    """
 
     name: str
     dtype: str
@@ -61,6 +65,7 @@ class Field:
     wide: bool
     per_segment: bool = False
     key_impl: str | None = None
+    packing: Packing | None = None
 
     @classmethod
     def create(
@@ -72,6 +77,7 @@ class Field:
         wide: Any = None,
         per_segment: Any = False,
         key_impl: Any = None,
+        packing: Any = None,
     ) -> "Field":
         """A field from values that nobody has checked yet."""
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
@@ -109,13 +115,18 @@ class Field:
             f"has rows of shape {tuple(shape)}; a row may have at most {MAX_ROW_BYTES} bytes",
         )
         row_bytes = math.prod(shape) * itemsize
+        if packing is not None:
+            packing = _checked_packing(packing, dtype, tuple(shape), require)
+            require(packing.row_bytes < row_bytes, "has a packing that does not make its rows smaller")
+            row_bytes = packing.row_bytes
         wide = row_bytes >= WIDE_ROW_BYTES if wide is None else wide and row_bytes > 0
-        return cls(name, dtype, tuple(shape), tuple(path), wide, per_segment, key_impl)
+        return cls(name, dtype, tuple(shape), tuple(path), wide, per_segment, key_impl, packing)
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "Field":
         name, dtype, shape, path, wide = map(body.get, ("name", "dtype", "shape", "path", "wide"))
-        return cls.create(name, dtype, shape, path, wide, body.get("per_segment", False), body.get("key_impl"))
+        per_segment = body.get("per_segment", False)
+        return cls.create(name, dtype, shape, path, wide, per_segment, body.get("key_impl"), body.get("packing"))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -126,7 +137,10 @@ class Field:
             "wide": self.wide,
             "per_segment": self.per_segment,
             "key_impl": self.key_impl,
-        }
+        } | ({"packing": self.packing.to_json()} if self.packing else {})
+
+    def without_packing(self) -> "Field":
+        return replace(self, packing=None)
 
     @cached_property
     def stored_dtype(self) -> np.dtype:
@@ -139,6 +153,11 @@ class Field:
     @cached_property
     def row_bytes(self) -> int:
         return math.prod(self.stored_shape) * self.stored_dtype.itemsize
+
+    @cached_property
+    def stored_row_bytes(self) -> int:
+        """What zstd is given of each row."""
+        return self.packing.row_bytes if self.packing else self.row_bytes
 
     def leading_shape(self, steps: int, envs: int) -> tuple[int, ...]:
         return (envs,) if self.per_segment else (steps, envs)
@@ -154,6 +173,19 @@ class Field:
     def describe(self) -> str:
         dtype = f"{self.key_impl} key data" if self.key_impl else self.dtype
         return f"{'per-segment ' if self.per_segment else ''}dtype {dtype} with rows of shape {self.shape}"
+
+
+def _checked_packing(given: Any, dtype: str, shape: tuple[int, ...], require: Callable[[bool, str], None]) -> Packing:
+    types = {name: type(value) for name, value in given.items()} if isinstance(given, dict) else None
+    require(
+        types == {"bits": int, "signed": bool, "spare": int} and 0 <= given["spare"] <= MOST_SPARE,
+        f"has packing {given!r}; expected bits, signed, and a spare of 0 to {MOST_SPARE}",
+    )
+    require(
+        (given["bits"], given["signed"]) in codes_for(dtype),
+        f"has packing {given!r}; the (bits, signed) that {dtype} can take are {codes_for(dtype)}",
+    )
+    return Packing(dtype, shape, **given)
 
 
 def field_name(path: KeyPath, per_segment: bool) -> str:
@@ -236,7 +268,7 @@ class Schema:
         return self.max_steps * self.max_envs
 
     def segment_bytes(self, field: Field) -> int:
-        return field.row_count(self.max_steps, self.max_envs) * field.row_bytes
+        return field.row_count(self.max_steps, self.max_envs) * field.stored_row_bytes
 
     def check_fields(self, fields: Sequence[Field]) -> None:
         """Require the same fields as this schema has, in any order."""

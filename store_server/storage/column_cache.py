@@ -124,15 +124,14 @@ class NarrowColumn(ColumnCache[np.ndarray]):
     """A slot holds a segment's decoded values."""
 
     def __init__(self, field: Field, open_shard: OpenShard, capacity: int, cells: int) -> None:
-        super().__init__(field, open_shard, capacity, np.empty((0, cells, field.row_bytes), np.uint8))
+        super().__init__(field, open_shard, capacity, np.empty((0, cells, field.stored_row_bytes), np.uint8))
 
     def _fill(self, slot: int, content: pa.Buffer) -> None:
-        start, end = shard.chunk_bounds(memoryview(content), 1)
-        chunk = Frames(np.array([end - start], np.uint32), np.frombuffer(content, np.uint8)[start:end])
+        chunk = Frames.between(shard.chunk_bounds(memoryview(content), 1), np.frombuffer(content, np.uint8))
         decompress_rows(chunk, self._table[slot])
 
     def _read(self, segments: np.ndarray, which: np.ndarray, cells: np.ndarray, claim: Claim) -> np.ndarray:
-        claim(len(cells) * self._field.row_bytes)
+        claim(len(cells) * self._field.stored_row_bytes)
         with self._lock:
             slots = self._slots_for(segments)
             _, cell_count, row_bytes = self._table.shape
@@ -164,16 +163,21 @@ class WideColumn(ColumnCache[Frames]):
             shards = self._shards[slots].tolist()  # these references keep the maps alive past the lock
         sizes = ends - starts
         claim(int(sizes.sum(dtype=np.int64)))
-        return _copy_spans(shards, which, starts, sizes)
+        return copy_spans(shards, which, starts, sizes)
 
     def _merge(self, parts: list[Frames], order: np.ndarray) -> Frames:
-        joined = Frames.concatenate(parts)
-        buffers = [None, pa.py_buffer(joined.bounds), pa.py_buffer(joined.data)]
-        taken = pa.Array.from_buffers(pa.large_binary(), len(joined), buffers).take(order)
-        return Frames(joined.sizes[order], np.frombuffer(taken.buffers()[2], np.uint8, len(joined.data)))
+        return merge_frames(parts, order)
 
 
-def _copy_spans(shards: list[pa.Buffer], which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Frames:
+def merge_frames(parts: list[Frames], order: np.ndarray) -> Frames:
+    """The parts end to end, and then in this order."""
+    joined = Frames.concatenate(parts)
+    buffers = [None, pa.py_buffer(joined.bounds), pa.py_buffer(joined.data)]
+    taken = pa.Array.from_buffers(pa.large_binary(), len(joined), buffers).take(order)
+    return Frames(joined.sizes[order], np.frombuffer(taken.buffers()[2], np.uint8, len(joined.data)))
+
+
+def copy_spans(shards: list[pa.Buffer], which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Frames:
     """Copy spans of many buffers end to end in one call, by casting an Arrow array of views of them."""
     # Arrow expects a very short value inside its view. Read such a frame long (the shard goes on) and trim it after.
     lengths = np.maximum(sizes, _LONGEST_INLINE_VIEW + 1)

@@ -94,6 +94,7 @@ class DataDirectory:
             for entry in self._resources.layout.zarr_root.iterdir():
                 if entry.name.lower() == name.lower():  # some file systems ignore case
                     raise ConflictError(f"dataset name {name!r} is too like {entry.name!r}, which is in zarr/")
+            self._resources.layout.require_format(settings.format)
             self._resources.catalog.save_dataset(settings)
             try:
                 self._datasets[name] = Dataset(settings, self._resources)

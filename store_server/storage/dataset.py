@@ -19,7 +19,7 @@ from store_server.storage import files, shard
 from store_server.storage.catalog import Catalog
 from store_server.storage.column_cache import Claim
 from store_server.storage.holds import Holds
-from store_server.storage.ingest import Upload, build_shards
+from store_server.storage.ingest import Upload, build_shards, check_and_digest
 from store_server.storage.layout import Layout
 from store_server.storage.priority_log import PriorityLog
 from store_server.storage.reader import CacheBudget, Reader
@@ -108,6 +108,7 @@ class Dataset:
             self._require_existence()
             settings = self.settings.declared(declaration)
             if settings != self.settings:
+                self._resources.layout.require_format(settings.format)
                 save = partial(self._resources.catalog.save_dataset, settings)
                 if settings.retention != self.settings.retention:  # it may be what makes room
                     self._resources.space.even_if_full(save)
@@ -137,6 +138,9 @@ class Dataset:
             schema = check_upload(self.settings, upload, origin)
             if self.schema is None:
                 self.declare(Declaration(schema.fields, schema.max_steps, schema.max_envs))
+        if not upload.is_packed_as(schema):
+            upload = upload.packed_as(schema)
+            digest = check_and_digest(upload)
         if earlier := self._stored_before(upload, origin, digest):
             return earlier, False
         facts: dict[str, Any] = {"steps": upload.steps, "envs": upload.envs, "created": time.time(), "digest": digest}

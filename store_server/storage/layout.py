@@ -26,16 +26,22 @@ class Layout:
         self.reserve = self.path / "spillway.reserve"
 
     def check_format(self) -> None:
-        if not self.marker.exists():
-            return
+        if self.marker.exists() and (version := self._format()) not in range(1, FORMAT_VERSION + 1):
+            raise ConflictError(
+                f"{self.path} has format {version}, and this version reads formats 1 to {FORMAT_VERSION}; "
+                "upgrade Spillway"
+            )
+
+    def _format(self) -> int:
         try:
-            version = json.loads(self.marker.read_bytes())["format"]
+            return json.loads(self.marker.read_bytes())["format"]
         except (ValueError, KeyError, TypeError):
             raise DamagedError(f'{self.marker} is damaged; expected the likes of {{"format": 1}}') from None
-        if version != FORMAT_VERSION:
-            raise ConflictError(
-                f"{self.path} has format {version}, and this version reads format {FORMAT_VERSION}; upgrade Spillway"
-            )
+
+    def require_format(self, version: int) -> None:
+        """A directory states the lowest format that holds its data, so that older releases open it while they can."""
+        if not self.marker.exists() or self._format() < version:
+            files.replace(self.marker, json.dumps({"format": version}).encode(), self.scratch, durable=True)
 
     def check_catalog(self) -> None:
         """With a new, empty catalog, the data would seem to have vanished."""
@@ -57,6 +63,6 @@ class Layout:
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
             if not self.marker.exists():
-                files.replace(self.marker, json.dumps({"format": FORMAT_VERSION}).encode(), self.scratch, durable=True)
+                self.require_format(1)
                 files.sync(self.path.parent)
             yield

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from store_server.protocol.errors import GoneError, InvalidInputError
-from store_server.protocol.frames import Frames
+from store_server.protocol.frames import NO_FRAMES
 from store_server.protocol.message import Column
+from store_server.protocol.rows import PackedRows, Rows
 from store_server.protocol.schema import Field, Schema
 from store_server.storage.column_cache import Claim, ColumnCache, NarrowColumn, OpenShard, WideColumn
+from store_server.storage.misfits import Misfits
 from store_server.storage.segment_table import UNSET, SegmentTable, find
 
 
@@ -55,6 +57,7 @@ class Reader:
         self._schema = schema
         self._budget = budget
         self._columns: dict[str, ColumnCache] = {}
+        self._misfits = {field.name: Misfits(field, open_shard) for field in schema.fields if field.packing}
         wide = [field for field in schema.fields if field.wide]
         narrow = [field for field in schema.fields if not field.wide and field.row_bytes]
         # Frame offsets and narrow values may each take half of the budget.
@@ -71,19 +74,24 @@ class Reader:
         return field.row_count(self._schema.max_steps, self._schema.max_envs)
 
     def gather(self, table: SegmentTable, rows: np.ndarray, fields: list[Field], claim: Claim) -> list[Column]:
-        """Wide fields come as their stored frames. A per-segment field gives the value for each row's env."""
+        """Wide and packed fields come as they are stored. A per-segment field gives the value for each row's env."""
         places = self._locate(table, rows)
         try:
             return [Column(field, self._read(field, places, claim)) for field in fields]
         finally:
-            columns = self._columns.values()
-            self._budget.charge(self, sum(column.nbytes for column in columns), sum(column.maps for column in columns))
+            nbytes = sum(cache.nbytes for cache in self._caches())
+            self._budget.charge(self, nbytes, sum(column.maps for column in self._columns.values()))
 
-    def _read(self, field: Field, places: _Places, claim: Claim) -> np.ndarray | Frames:
+    def _caches(self) -> list[ColumnCache | Misfits]:
+        return [*self._columns.values(), *self._misfits.values()]
+
+    def _read(self, field: Field, places: _Places, claim: Claim) -> Rows:
         if not field.row_bytes or not len(places.cells):
-            return np.empty((len(places.cells), field.row_bytes), np.uint8)
-        cells = places.envs if field.per_segment else places.cells
-        return self._columns[field.name].read(places.segments, places.which, cells, claim)
+            nothing = np.empty((len(places.cells), field.stored_row_bytes), np.uint8)
+            return PackedRows(nothing, places.cells, NO_FRAMES) if field.packing else nothing
+        asked = places.segments, places.which, places.envs if field.per_segment else places.cells
+        rows = self._columns[field.name].read(*asked, claim)
+        return PackedRows(rows, *self._misfits[field.name].read(*asked, claim)) if field.packing else rows
 
     def _locate(self, table: SegmentTable, rows: np.ndarray) -> _Places:
         segment_of_row, cells = np.divmod(rows, self._schema.segment_rows)
@@ -109,13 +117,13 @@ class Reader:
 
     def forget(self, segments: list[int]) -> None:
         """Unmap removed shards, without which their disk space would stay in use."""
-        for column in self._columns.values():
-            column.forget(segments)
+        for cache in self._caches():
+            cache.forget(segments)
 
     def clear(self) -> None:
         self._budget.release(self)
-        for column in self._columns.values():
-            column.clear()
+        for cache in self._caches():
+            cache.clear()
 
 
 def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

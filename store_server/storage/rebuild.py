@@ -79,6 +79,7 @@ def replace_catalog(layout: Layout, datasets: list[Recovered]) -> None:
     new = layout.scratch / layout.catalog.name
     with closing(Catalog(new)) as catalog:
         for dataset in datasets:
+            layout.require_format(dataset.settings.format)
             catalog.restore_dataset(dataset.settings, dataset.segments, dataset.next_segment)
     files.sync(new)
     aside = f"replaced-{time.time_ns()}-"

@@ -6,6 +6,7 @@ from typing import Any
 from store_server.protocol.errors import ConflictError, InvalidInputError
 from store_server.protocol.retention import Retention
 from store_server.protocol.schema import Field, PartialSchema, Schema
+from store_server.storage.zarr_metadata import format_of
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,10 @@ class Settings(PartialSchema):
     retention: Retention = field(default_factory=Retention)
     ratio: Ratio | None = None
     fences: tuple[Fence, ...] = ()  # all that there have been, so that a late retry of any is recognised
+
+    @property
+    def format(self) -> int:
+        return format_of(self.fields or ())
 
     def declared(self, declaration: Declaration) -> "Settings":
         """These settings after a declaration. Attributes and retention may change; the schema may not."""

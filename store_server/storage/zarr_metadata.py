@@ -9,7 +9,8 @@ import numpy as np
 from store_server.protocol.frames import LEVEL
 from store_server.protocol.schema import Field, Schema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the latest
+PACKED_CODEC = "spillway.packed"
 DOCUMENT = "zarr.json"
 SEGMENTS_A_CHUNK = 4096
 
@@ -26,6 +27,11 @@ _TAKEN_NAMES = {"segment", "time", "env", DOCUMENT, *SEGMENT_ARRAYS}
 _BFLOAT16_NAN = 0x7FC0
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHUNK_CODECS = [_BYTES, {"name": "zstd", "configuration": {"level": LEVEL, "checksum": False}}]
+
+
+def format_of(fields: Sequence[Field]) -> int:
+    """The first format that has all that these fields need. Format 2 added packing, and nothing else."""
+    return 2 if any(field.packing for field in fields) else 1
 
 
 def array_names(fields: Sequence[Field]) -> dict[str, str]:
@@ -72,19 +78,26 @@ def field_array(field: Field, array_name: str, schema: Schema, segments: int) ->
         "index_codecs": [_BYTES, {"name": "crc32c"}],
         "index_location": "start",
     }
+    codec = packed_codec(field) if field.packing else {"name": "sharding_indexed", "configuration": sharding}
     attributes = {"field": field.name, "field_dtype": field.dtype}
     return _array(
         shape=[segments, *leading, *field.stored_shape],
         dtype=field.stored_dtype.name,
         chunk_shape=[1, *leading, *row],
         fill={"f": "NaN", "c": ["NaN", "NaN"]}.get(field.stored_dtype.kind, fill_value(field)),
-        codecs=[{"name": "sharding_indexed", "configuration": sharding}],
+        codecs=[codec],
         dimensions=[
             *(["segment", "env"] if field.per_segment else ["segment", "time", "env"]),
             *(f"{array_name}_dim{axis}" for axis in range(len(row))),
         ],
         attributes=attributes | ({"key_impl": field.key_impl} if field.key_impl else {}),
     )
+
+
+def packed_codec(field: Field) -> dict[str, Any]:
+    described = field.to_json()
+    configuration = {key: described[key] for key in ("dtype", "shape", "wide", "per_segment")}
+    return {"name": PACKED_CODEC, "configuration": configuration | described["packing"]}
 
 
 def segment_array(name: str, segments: int) -> dict[str, Any]:

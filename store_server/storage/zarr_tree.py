@@ -16,7 +16,7 @@ from store_server.storage import files, zarr_metadata
 from store_server.storage.layout import REBUILD_ADVICE
 from store_server.storage.records import Settings
 from store_server.storage.segment_table import SegmentTable
-from store_server.storage.zarr_metadata import DOCUMENT, FORMAT_VERSION, SEGMENT_ARRAYS, SEGMENTS_A_CHUNK
+from store_server.storage.zarr_metadata import DOCUMENT, SEGMENT_ARRAYS, SEGMENTS_A_CHUNK
 
 
 class ZarrTree:
@@ -106,7 +106,7 @@ class ZarrTree:
         attributes = {
             "attrs": described.pop("attrs"),  # nested, because xarray gives names like `units` a meaning
             "first_live_segment": table.first_live_id,
-            "spillway": described | {"format": FORMAT_VERSION, "arrays": self.array_names},
+            "spillway": described | {"format": settings.format, "arrays": self.array_names},
         }
         # Last and in one step: readers that use consolidated metadata then see all arrays at one length.
         files.replace(self.path / DOCUMENT, _dump(zarr_metadata.group(attributes, arrays)), self._scratch, durable=True)

@@ -13,6 +13,7 @@ import xarray
 import zarr
 
 from store_server.commands import export
+from tests.support import sparse
 from tests.support.rest import Rest, contents, obs_for, segment
 from tests.support.s3 import BUCKET, point_clients_at, s3_server
 from tests.support.trees import assert_identical
@@ -107,6 +108,18 @@ def test_an_export_comes_back_bit_for_bit(command, store, server, name, tmp_path
     for array_name, array in zarr.open_group(tmp_path / "out", mode="r").arrays():
         read = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/out/{array_name}"}).result()
         assert read.read().result().tobytes() == array[...].tobytes() == opened[array_name].values.tobytes()
+
+
+def test_a_packed_dataset_exports_as_plain_zarr_and_comes_back_packed(command, store, server, name, tmp_path):
+    with store.dataset(name).writer(pack=True) as writer:
+        for seed in range(2):
+            writer.add(sparse.segment(seed), per_segment={"state": np.ones((8, 2)), "count": np.arange(8)})
+    assert "packed" in command("info", name)
+    command("export", name, tmp_path / "out")
+    plain = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/out/view"}).result()
+    assert plain.read().result().tobytes() == b"".join(sparse.segment(seed)["view"].tobytes() for seed in range(2))
+    command("import", tmp_path / "out", "--dataset", f"{name}-copy")
+    assert_same_dataset(server, f"{name}-copy", name)
 
 
 def test_the_round_trip_through_s3(command, store, server, name, tmp_path, monkeypatch):
@@ -249,8 +262,8 @@ def test_an_import_joins_other_segments_only_if_asked(command, filled, server, t
         (lambda path: (path / "tag/c.0").write_bytes((path / "tag/c.0").read_bytes()[:-9]), "cannot read segment 0"),
         (lambda path: (path / "zarr.json").write_text("{"), "cannot read its metadata"),
         (
-            lambda path: (path / "zarr.json").write_text('{"attributes": {"spillway_export": {"format": 2}}}'),
-            "format 2",
+            lambda path: (path / "zarr.json").write_text('{"attributes": {"spillway_export": {"format": 3}}}'),
+            "format 3",
         ),
         (lambda path: (path / "zarr.json").unlink(), "not written by"),
         (shutil.rmtree, "there is nothing"),

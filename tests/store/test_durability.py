@@ -87,7 +87,7 @@ def test_each_shard_carries_its_segments_record(rest):
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [
-        (lambda data: (data / "spillway.json").write_text('{"format": 2}'), "has format 2"),
+        (lambda data: (data / "spillway.json").write_text('{"format": 3}'), "has format 3"),
         (lambda data: (data / "catalog.sqlite").unlink(), "no catalog.sqlite"),
         (lambda data: (data / "zarr/d/tag/c.7.0.0").write_text("newer"), "catalog is older"),
     ],
