@@ -10,7 +10,7 @@ ARGS ?=
 .PHONY: run test test-slow test-install lint bench bench-peers soak lock
 
 run: .venv/installed-$(EXTRAS)
-	$(BIN)/spillway-train ppo --env Breakout-MinAtar $(ARGS)
+	$(BIN)/spillway-train ppo --env Breakout-MinAtar --pack $(ARGS)
 
 test: .venv/installed-dev .venv/installed-$(EXTRAS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)

@@ -29,8 +29,10 @@ def _ppo(config: PpoConfig) -> str:
 def _plan(config: PlanConfig) -> str:
     from trainer.runs.ppo import plan
 
-    planned = plan(config)
-    return json.dumps(asdict(planned), indent=2) if config.json else reports.plan(config, planned)
+    planned, packed = plan(config)
+    if config.json:
+        return json.dumps(asdict(planned) | {"with_pack": asdict(packed) if packed.packed_bytes else None}, indent=2)
+    return reports.plan(config, planned, packed)
 
 
 def _eval(config: EvalConfig) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from tests.support.emulated_nvcomp import EmulatedNvcomp
 from tests.support.trees import assert_identical
 from trainer import SpillwayError
 from trainer.client import codecs
+from trainer.client.codecs import gpu_kernels
 from trainer.client.codecs.cpu import CpuCodec
 from trainer.client.codecs.gpu import GpuCodec
 from trainer.client.codecs.nvcomp import Nvcomp
@@ -45,7 +47,10 @@ def sample(dtype, shape, steps=7, envs=5):
 
 @pytest.mark.parametrize(
     ("dtype", "shape"),
-    [("float32", (10, 10, 4)), ("uint8", (3, 333)), ("bool", (601,)), ("bfloat16", (257,)), ("int4", (300,))],
+    [
+        *(("float32", (10, 10, 4)), ("uint8", (3, 333)), ("bool", (601,))),
+        *(("bfloat16", (257,)), ("int4", (300,)), ("float8_e4m3fn", (301,))),
+    ],
 )
 def test_frames_are_plain_zstd_in_both_directions(place, dtype, shape):
     codec, device = place
@@ -88,6 +93,57 @@ def test_a_large_batch_goes_to_nvcomp_in_even_slices():
     assert sorted(nvcomp.batch_sizes) == [11, 12, 12]
 
 
+@pytest.mark.parametrize("library", ["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def test_rows_of_several_zstd_blocks(request, library):
+    device, nvcomp = (
+        (CPU, EmulatedNvcomp()) if library == "emulated" else (request.getfixturevalue("gpu"), Nvcomp.load())
+    )
+    field, rows, block = sample("uint8", (2**17 + 9001,), steps=16, envs=16)
+    codec = GpuCodec(device, nvcomp)
+    codec._fallback = None  # so that only nvCOMP can have done it
+    frames = codec.encode(field, jax.device_put(block, device), len(rows))()
+    check_frames(frames, field.row_bytes, field.name)
+    assert_identical(REFERENCE.decode(field, frames), rows)
+    assert_identical(codec.decode(field, REFERENCE.encode(field, block, len(rows))()), rows)
+
+
+def test_a_few_large_rows_go_to_the_cpu():
+    nvcomp = EmulatedNvcomp()
+    codec, (field, rows, block) = GpuCodec(CPU, nvcomp), sample("uint8", (70_000,))
+    assert_identical(codec.decode(field, codec.encode(field, jax.device_put(block, CPU), len(rows))()), rows)
+    assert nvcomp.batch_sizes == []
+
+
+def test_slices_keep_to_the_scratch_that_nvcomp_asks_for():
+    nvcomp = EmulatedNvcomp()
+    nvcomp.scratch_bytes = lambda direction, count, row_bytes: count * (6936 + 3 * row_bytes)
+    slices = GpuCodec(CPU, nvcomp)._slices("Decompress", Field.create("x", "uint8", (256,)), 2**20)
+    assert [stop - start for start, stop in slices] == [2**18] * 4
+
+
+def test_frames_are_compacted_again_only_if_they_outgrow_the_last_ones(monkeypatch):
+    calls, compact = [], gpu_kernels.compact
+    monkeypatch.setattr(gpu_kernels, "compact", lambda *given: calls.append(given[2]) or compact(*given))
+    codec, (field, rows, block) = GpuCodec(CPU, EmulatedNvcomp()), sample("uint8", (9000,))
+    for late_calls in (1, 0):
+        finish = codec.encode(field, jax.device_put(block, CPU), len(rows))
+        calls.clear()
+        assert_identical(REFERENCE.decode(field, finish()), rows)
+        assert len(calls) == late_calls
+
+
+def test_small_minibatches_share_a_call_to_the_codec(dataset, monkeypatch):
+    _, rows, block = sample("float32", (300,))
+    with dataset.writer() as writer:
+        writer.add(block)
+    nvcomp = EmulatedNvcomp()
+    monkeypatch.setitem(codecs._codecs, CPU, GpuCodec(CPU, nvcomp))
+    batches = list(dataset.minibatches(4, device=CPU))
+    for batch in batches:
+        assert_identical(batch.data, rows[batch.rows])
+    assert (len(batches), nvcomp.batch_sizes) == (9, [35])
+
+
 def test_nvcomps_failure_is_an_error_and_not_wrong_rows():
     short = zstandard.compress(bytes(299))
     frames = Frames(np.array([len(short)], np.uint32), np.frombuffer(short, np.uint8))
@@ -118,6 +174,18 @@ def test_nvcomp_is_not_chosen_if_it_changes_data(choose, caplog):
     faulty.damage = lambda row: row[::-1]
     assert choose(lambda: faulty) == "cpu"
     assert "changed the data" in caplog.text
+
+
+def test_nvcomp_is_tried_again_after_a_lack_of_memory(choose, monkeypatch):
+    def no_room():
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(codecs, "_codecs", {})
+    device, names = Mock(platform="gpu"), []
+    for load in (no_room, EmulatedNvcomp):
+        monkeypatch.setattr(Nvcomp, "load", load)
+        names.append(codecs.codec_for(device).name)
+    assert names == ["cpu", "nvcomp"]
 
 
 def test_a_missing_nvcomp_is_reported_once_with_the_remedy(choose, caplog):

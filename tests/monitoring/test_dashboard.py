@@ -49,6 +49,17 @@ def test_a_dataset_is_shown_and_users_text_stays_text(page, rest):
     expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
+def test_a_packed_field_is_drawn_as_its_plain_twin_is(page, rest, dataset):
+    grid = (np.random.default_rng(0).random((4, 3, 10, 10, 4)) < 0.2).astype(np.float32)
+    with dataset.writer(pack="packed") as writer:
+        writer.add({"packed": grid, "plain": grid})
+    assert ["packing" in field for field in rest.info()["fields"]] == [True, False]
+    open_dataset(page, rest)
+    expect(page.locator("figure canvas")).to_have_count(10)
+    assert pictures_of(page, "packed").std() > 0
+    np.testing.assert_array_equal(pictures_of(page, "packed"), pictures_of(page, "plain"))
+
+
 def test_the_viewer_steps_through_one_env_across_one_writers_segments(page, rest):
     for tag, (writer, first_step) in enumerate([("a", 90), ("b", 0), ("a", 0)]):
         rest.add(segment(tag, steps=90), writer=writer, first_step=first_step)

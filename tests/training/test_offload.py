@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 
+from tests.support import emulated_nvcomp
 from tests.support.emulated_nvcomp import EmulatedNvcomp
 from tests.support.rest import eventually
 from tests.support.trees import assert_identical, rows_of
-from trainer import GoneError, InvalidInputError, Retention, Store, UnavailableError, offload
+from trainer import GoneError, InvalidInputError, Retention, SpillwayError, Store, UnavailableError, offload
 from trainer.client import codecs, prefetch
 from trainer.client.codecs.gpu import GpuCodec
 
@@ -121,6 +122,68 @@ def test_it_runs_on_the_gpu_codecs_code(dataset, monkeypatch):
     assert nvcomp.batch_sizes == [15] * 4 + [60] * 2
 
 
+@pytest.mark.parametrize("read", ["scan", "minibatches"])
+def test_what_nvcomp_could_not_decode_never_reaches_the_caller(dataset, monkeypatch, read):
+    nvcomp, device = EmulatedNvcomp(), jax.devices("cpu")[0]
+    with jax.default_device(device):
+        _, rollout = offload.scan(step, jax.random.key(0), np.arange(STEPS), storage=dataset)
+        rollout._away.storage.finish()
+        monkeypatch.setitem(codecs._codecs, device, GpuCodec(device, nvcomp))
+        monkeypatch.setattr(emulated_nvcomp.zstandard, "decompress", lambda frame: b"short")
+        reads = {
+            "scan": lambda: rollout.scan(update, jnp.int32(0), POSITIONS, jnp.arange(12)),
+            "minibatches": lambda: next(rollout.minibatches(POSITIONS)),
+        }
+        with pytest.raises(SpillwayError, match="could not decode"):
+            reads[read]()
+
+
+def test_dropped_fields_go_nowhere_and_need_no_env_axis(storage):
+    def chatty(key, x):
+        key, y = step(key, x)
+        return key, y._replace(info=y.info | {"step": x})
+
+    _, rollout = offload.scan(
+        chatty, jax.random.key(0), XS, storage=storage, keep="info", drop=["info.step", "obs.keys"]
+    )
+    ys = reference(jax.random.key(0), XS, POSITIONS)[1]
+    ys = ys._replace(obs=ys.obs | {"keys": None}, info=ys.info | {"step": None})
+    assert_identical(rollout.kept.info, ys.info)
+    assert_identical(next(rollout.minibatches(POSITIONS)), rows_of(ys, POSITIONS[0]))
+    if not isinstance(storage, str):
+        assert [one["name"] for one in storage.info()["fields"]] == ["obs.brain", "obs.grid", "reward", "info.done"]
+
+
+def test_keeping_a_copy_of_the_observations_is_warned_of_once(dataset, caplog):
+    def with_final(key, x):
+        key, y = step(key, x)
+        return key, {"obs": y.obs["grid"], "reward": y.reward, "info": {"final": y.obs["grid"], "done": y.info["done"]}}
+
+    for drop, warnings in (("info.final", 0), ((), 1), ((), 1)):
+        dataset.delete()
+        offload.scan(with_final, jax.random.key(0), XS, storage=dataset, keep=["reward", "info"], drop=drop)
+        assert len(caplog.records) == warnings
+    assert "'info.final'" in caplog.text
+    assert "drop=" in caplog.text
+
+
+def test_functions_defined_in_the_loop_are_warned_of_once_each(caplog):
+    def steady(scale, carry, _):
+        return carry, jnp.full(ENVS, scale)
+
+    for scale in range(5):
+
+        def fresh(carry, minibatch):
+            return carry, None
+
+        offload.scan(Partial(steady, scale), None, length=STEPS, storage="host")[1].scan(fresh, None, POSITIONS)
+        offload.scan(lambda carry, _: (carry, jnp.zeros(ENVS)), None, length=STEPS, storage="host")
+    assert [record.getMessage().split(" (")[0] for record in caplog.records] == [
+        "rollout.scan compiles fresh",
+        "offload.scan compiles <lambda>",
+    ]
+
+
 def test_the_dataset_is_a_whole_record_of_successive_rollouts(store, name):
     store.dataset(name, retention=Retention(iterations=2), max_steps=3, max_envs=8)
     rollouts = [
@@ -199,6 +262,9 @@ def test_an_upload_failure_is_raised_and_the_next_rollout_starts_afresh(proxy, n
     ("f", "options", "complaint"),
     [
         (step, {"keep": ["rewards"]}, "no field 'rewards'; expected one of"),
+        (step, {"drop": "rewards"}, "no field 'rewards'; expected one of"),
+        (step, {"pack": ["rewards"]}, "no field 'rewards'; expected one of"),
+        (step, {"pack": 1}, "pack must be True, False or the names"),
         (step, {"length": 3}, "one number of steps"),
         (step, {"segment_steps": 0}, "segment_steps must be"),
         (step, {"storage": "store"}, "storage must be a dataset"),

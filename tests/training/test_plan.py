@@ -71,6 +71,42 @@ def test_a_users_own_step_function_is_planned_from_shapes():
     assert with_loss.peak_bytes["device"] > roomy.peak_bytes["device"] + 3 * 4 * 10_000 * 512
 
 
+def test_the_plan_says_what_packing_would_save():
+    sizes = "--env", "Breakout-MinAtar", "--num-envs", 8192, "--num-steps", 2048, "--device-memory", "8G"
+    plain, packed = planned(*sizes), planned(*sizes, "--pack")
+    assert (plain["packed_bytes"], packed["packed_bytes"]) == (None, 8192 * 2048 * (52 + 22))
+    assert (plain["storage"], plain["with_pack"]["storage"], packed["storage"]) == ("store", "device", "device")
+    assert plain["micro_batch_size"] == packed["micro_batch_size"]
+    assert "--pack would make it 22x smaller, 1.2 GB, with the same result. Then --storage device --pack" in command(
+        "plan", *sizes
+    )
+    assert "--pack" not in command("plan", "--env", "CartPole-v1")
+
+
+def test_packing_is_planned_from_values_or_rows_or_else_assumed(caplog):
+    def step(level, _):
+        return level, {"obs": jnp.ones((8, 1024)) * level, "reward": jnp.zeros(8)}
+
+    def row_bytes(level, pack):
+        planned = offload.plan(step, level, length=10, pack=pack).packed_bytes
+        return planned and planned // 80 - 4
+
+    shape = jax.ShapeDtypeStruct((), "float32")
+    assert [row_bytes(level, True) for level in (1.0, 200.0, 0.5)] == [128, 1024, None]
+    assert [row_bytes(shape, pack) for pack in ({"obs": jnp.ones((3, 1024))}, "obs")] == [128, 128 + 3 * 132]
+    assert not caplog.text
+    assert row_bytes(shape, True) == 128 + 3 * 132
+    assert "takes ['obs'] to be mostly 0 and 1" in caplog.text
+
+
+def test_segments_on_a_large_device_have_enough_rows_for_nvcomp():
+    def craftax(carry, _):
+        return carry, jnp.zeros((1024, 8268))
+
+    plans = [offload.plan(craftax, None, length=64, device_memory=memory * 10**9) for memory in (80, 4)]
+    assert [one.segment_steps for one in plans] == [8, 4]
+
+
 def test_the_plan_sets_the_trainers_sizes(rest, tmp_path):
     flags = "--num-steps", 256, "--total-steps", 64 * 256, "--epochs", 1
     command("ppo", *flags, "--out", tmp_path, "--store", rest.server.url, "--dataset", rest.name)

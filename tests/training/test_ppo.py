@@ -82,6 +82,25 @@ def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settin
         assert ppo.totals["rows_fetched"] == SMALL["total_steps"] * SMALL["epochs"] * settings.get("num_seeds", 1)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "Breakout-MinAtar", "segment_steps": 10},
+        pytest.param(
+            {"env": "Freeway-MinAtar", "recurrent": True, "sequence_steps": 10, "num_seeds": 2, "normalize_obs": True},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_packing_changes_no_parameter(dataset, settings):
+    if jax.default_backend() != "cpu":
+        pytest.skip("only the CPU promises the same bits")
+    unpacked = trained("device", **SMALL, **settings)[1]
+    for storage in ("device", "host", dataset):
+        assert_identical(trained(storage, **SMALL, **settings, pack=True)[1].learner.policy, unpacked.learner.policy)
+    assert [field["name"] for field in dataset.info()["fields"] if "packing" in field] == ["obs"]
+
+
 @pytest.mark.slow
 def test_micro_batches_change_only_rounding():
     settings = SMALL | {"env": "CartPole-v1", "total_steps": 240, "normalize_obs": True}

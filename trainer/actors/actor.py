@@ -14,7 +14,7 @@ from trainer.actors.exchange import POLL_SECONDS, Bulletin, Exchange
 from trainer.learning.agent import settled
 from trainer.ppo.acting import Acting
 from trainer.ppo.state import Actor, Edges, Policy, Transition
-from trainer.runs.run import open_envs
+from trainer.runs.run import device_name, open_envs
 from trainer.settings.loading import typed
 from trainer.settings.ppo import ActorConfig, LearnerConfig
 from trainer.settings.run import store_url
@@ -30,8 +30,10 @@ def act(options: ActorConfig) -> int:
         acting = Acting(config, open_envs(config.env, config.num_envs, stack))
         key = jax.random.key(secrets.randbits(32) if options.seed is None else options.seed)
         exchange = Exchange(store, config, jax.eval_shape(acting.new_policy, key))
-        writer = store.dataset(options.dataset).writer(f"actor-{secrets.token_hex(4)}")
-        print(f"{writer.name} is playing {config.env}", file=sys.stderr, flush=True)
+        writer = store.dataset(options.dataset).writer(
+            f"actor-{secrets.token_hex(4)}", pack=options.pack or config.pack
+        )
+        print(f"{writer.name} is playing {config.env} on {device_name()}", file=sys.stderr, flush=True)
 
         @jax.jit
         def play(policy: Policy, before: Actor) -> tuple[Actor, Transition, Edges]:

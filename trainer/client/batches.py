@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from store_server.protocol.message import WEIGHT_FIELD, Column
+from store_server.protocol.schema import Field
 from trainer.client import leaves
-from trainer.client.codecs.interface import Codec
 from trainer.client.pytree import Structure, nested_dicts
 
 
@@ -25,35 +25,50 @@ class Batch:
     """For a sample, the importance weights: always NumPy float32 `[size]`, of which the largest is 1."""
 
 
-def decode_columns(columns: list[Column], codec: Codec) -> dict[str, Any]:
-    return {one.field.name: leaves.wrap_keys(one.field, codec.decode(one.field, one.rows)) for one in columns}
+@dataclass(frozen=True)
+class Reply:
+    """What a store sent, by its meaning."""
+
+    columns: list[Column]
+    rows: np.ndarray
+    weights: np.ndarray | None
+
+    @classmethod
+    def of(cls, sent: list[Column]) -> "Reply":
+        *columns, row_ids = sent
+        weights = columns.pop().numbers(WEIGHT_FIELD).copy() if columns[-1].field == WEIGHT_FIELD else None
+        return cls(columns, row_ids.row_ids().copy(), weights)
+
+    @property
+    def fields(self) -> list[Field]:
+        return [column.field for column in self.columns]
 
 
-def assemble(
-    reply: list[Column],
-    codec: Codec,
-    structure: Structure | None,
-    per_segment_structure: Structure | None,
-    length: int | None = None,
-) -> Batch:
-    """A batch in the given structures. Without one that has a place for every field, it is nested dicts."""
-    *columns, row_ids = reply
-    rows = row_ids.row_ids().copy()
-    weights = columns.pop().numbers(WEIGHT_FIELD).copy() if columns[-1].field == WEIGHT_FIELD else None
-    return Batch(
-        _tree([column for column in columns if not column.field.per_segment], codec, structure, length),
-        rows.reshape(-1, length) if length else rows,
-        _tree([column for column in columns if column.field.per_segment], codec, per_segment_structure, length),
-        weights,
-    )
+@dataclass(frozen=True)
+class Assembler:
+    """Makes batches in the given structures. Without one that has a place for every field, they are nested dicts."""
 
+    structure: Structure | None
+    per_segment_structure: Structure | None
+    length: int | None
 
-def _tree(columns: list[Column], codec: Codec, structure: Structure | None, length: int | None) -> Any:
-    if not columns:
-        return None
-    values = decode_columns(columns, codec)
-    if length:
-        values = {name: leaf.reshape(len(leaf) // length, length, *leaf.shape[1:]) for name, leaf in values.items()}
-    if structure and values.keys() <= structure.names:
-        return structure.fill(values)
-    return nested_dicts({column.field.path: values[column.field.name] for column in columns})
+    def batch(
+        self, fields: list[Field], values: dict[str, Any], rows: np.ndarray, weights: np.ndarray | None = None
+    ) -> Batch:
+        return Batch(
+            self._tree([field for field in fields if not field.per_segment], values, self.structure),
+            self._in_sequences(rows),
+            self._tree([field for field in fields if field.per_segment], values, self.per_segment_structure),
+            weights,
+        )
+
+    def _tree(self, fields: list[Field], values: dict[str, Any], structure: Structure | None) -> Any:
+        if not fields:
+            return None
+        chosen = {field.name: self._in_sequences(leaves.wrap_keys(field, values[field.name])) for field in fields}
+        if structure and chosen.keys() <= structure.names:
+            return structure.fill(chosen)
+        return nested_dicts({field.path: chosen[field.name] for field in fields})
+
+    def _in_sequences(self, leaf: Any) -> Any:
+        return leaf.reshape(len(leaf) // self.length, self.length, *leaf.shape[1:]) if self.length else leaf

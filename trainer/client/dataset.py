@@ -22,12 +22,12 @@ from store_server.protocol.message import PRIORITY_FIELD, WEIGHT_FIELD, Buffer, 
 from store_server.protocol.replay import MAX_SAMPLES_PER_INSERT, check_priorities
 from store_server.protocol.schema import MAX_CHOSEN_SEGMENTS, Field, check_dataset_name, select_fields
 from store_server.protocol.share import Share
-from trainer.client.batches import Batch, assemble
-from trainer.client.codecs import codec_for
-from trainer.client.codecs.interface import Codec
+from trainer.client.batches import Assembler, Batch, Reply
+from trainer.client.decoding import decode_now
 from trainer.client.epochs import read_epochs
 from trainer.client.pytree import flatten
 from trainer.client.sampler import sample_ahead, sample_query
+from trainer.client.survey import Pack
 from trainer.client.writer import DEFAULT_PENDING_BYTES, Writer
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Dataset:
         resume: bool = False,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
         timeout: float | None = None,
+        pack: Pack = False,
     ) -> Writer:
         """Start a stream of segments. Leaving its `with` block waits until all are stored.
 
@@ -65,17 +66,18 @@ class Dataset:
                 later one are dropped before this returns, and whatever they still send gets `ConflictError`.
             max_pending_bytes: `add` blocks while this much is waiting to be compressed or sent.
             timeout: Seconds for which the dataset's ratio may hold a segment back. The default is the store's timeout.
+            pack: If this writer makes the dataset's schema, pack the fields that gain from it, or only those named.
         """
-        return Writer(self, name, first_step, max_pending_bytes, resume, timeout)
+        return Writer(self, name, first_step, max_pending_bytes, resume, timeout, pack)
 
     def gather(self, rows: Any, *, fields: str | Sequence[str] | None = None, device: Any = None) -> Batch:
         """Read the rows with these ids, in this order. `fields` and `device` are as for `minibatches`."""
         rows = np.asarray(rows)
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise InvalidInputError(f"rows must be a flat list of integers, not {rows.dtype} of shape {rows.shape}")
-        codec, info = _codec(device), self.info()
+        device, info = _resolved(device), self.info()
         self._select(info, fields)
-        return self._assemble(self._gather(rows, fields, info["uid"]), codec)
+        return self._assemble(self._gather(rows, fields, info["uid"]), device)
 
     def minibatches(
         self,
@@ -115,8 +117,8 @@ class Dataset:
         rank, seed = require_int("rank", rank, 0, world_size - 1), require_int("seed", seed, 0, 2**64 - 1)
         length = None if length is None else require_int("length", length, 1)
         scope = _scope(iteration, writer, segments, envs) | {"length": length}
-        codec, info = _codec(device), self.info()
-        row_bytes = sum(field.row_bytes for field in self._select(info, fields))
+        device, info = _resolved(device), self.info()
+        chosen = self._select(info, fields)
         snapshot = self._transport.json("POST", f"{self._path}/snapshots", scope)
         share = Share(snapshot["rows"] // (length or 1), size, rank, world_size)
         query = {"size": size, "seed": seed, "rank": rank, "world_size": world_size, "fields": fields}
@@ -127,10 +129,8 @@ class Dataset:
 
         def read() -> Iterator[Batch]:
             try:
-                decode = partial(self._assemble, codec=codec, length=length)
-                yield from read_epochs(
-                    share, epochs, length or 1, row_bytes, info["compression_ratio"] or 1, ask, decode
-                )
+                ratio = info["compression_ratio"] or 1
+                yield from read_epochs(share, epochs, chosen, ratio, device, ask, self._assembler(length))
             finally:
                 with suppress(SpillwayError):  # the hold lapses by itself anyway
                     self._transport.json("DELETE", f"{self._path}/snapshots/{snapshot['snapshot']}", timeout=1)
@@ -168,7 +168,7 @@ class Dataset:
             device: As for `minibatches`.
         """
         query = sample_query(size, seed, length, priority_exponent, importance_exponent, min_rows, min_iteration)
-        return self._sample(query, _names(fields), _codec(device), 0, timeout)
+        return self._sample(query, _names(fields), _resolved(device), 0, timeout)
 
     def samples(
         self,
@@ -186,7 +186,7 @@ class Dataset:
     ) -> Iterator[Batch]:
         """`sample` without end. Two batches are drawn ahead, so new rows and priorities show that much later."""
         query = sample_query(size, seed, length, priority_exponent, importance_exponent, min_rows, min_iteration)
-        return sample_ahead(partial(self._sample, query, _names(fields), _codec(device)), timeout)
+        return sample_ahead(partial(self._sample, query, _names(fields), _resolved(device)), timeout)
 
     def update_priorities(self, rows: Any, priorities: Any) -> None:
         """Set a priority of 0 or more for each row, or for each window of `[size, length]` rows.
@@ -274,7 +274,7 @@ class Dataset:
             raise InvalidInputError(f"the example lacks field {name!r}; add it, or pass fields=", field=name)
 
     def _sample(
-        self, query: dict[str, Any], fields: list[str], codec: Codec, index: int, timeout: float | None
+        self, query: dict[str, Any], fields: list[str], device: Any, index: int, timeout: float | None
     ) -> Batch:
         def ask(wait: float) -> list[Column]:
             asked = query | {"fields": fields, "index": index, "timeout": wait}
@@ -283,12 +283,16 @@ class Dataset:
         reply = self._transport.waiting(ask, timeout)
         chosen = [column.field for column in reply[:-1] if column.field != WEIGHT_FIELD]
         self._check_example(chosen, None if fields else chosen)
-        batch = self._assemble(reply, codec, query["length"])
+        batch = self._assemble(reply, device, query["length"])
         return replace(batch, weights=np.ones(query["size"], np.float32)) if batch.weights is None else batch
 
-    def _assemble(self, reply: list[Column], codec: Codec, length: int | None = None) -> Batch:
+    def _assembler(self, length: int | None) -> Assembler:
         written, per_segment = self._store._written_structures.get(self.name, (None, None))
-        return assemble(reply, codec, self._example or written, per_segment, length)
+        return Assembler(self._example or written, per_segment, length)
+
+    def _assemble(self, sent: list[Column], device: Any, length: int | None = None) -> Batch:
+        reply = Reply.of(sent)
+        return self._assembler(length).batch(reply.fields, decode_now(reply.columns, device), reply.rows, reply.weights)
 
     def _upload(
         self, origin: dict[str, Any], key: str, timeout: float | None, parts: Sequence[Buffer]
@@ -307,12 +311,12 @@ class Dataset:
         return self._transport.columns("POST", f"{self._path}/gather", {"fields": fields, "dataset_uid": uid}, body)
 
 
-def _codec(device: Any) -> Codec:
+def _resolved(device: Any) -> Any:
     if device is None:
-        return codec_for(None)
+        return None
     from trainer.client.devices import resolve
 
-    return codec_for(resolve(device))
+    return resolve(device)
 
 
 def _names(fields: str | Sequence[str] | None) -> list[str]:

@@ -1,10 +1,10 @@
-"""Copies between the host and a JAX device. They go through pinned memory, which is many times faster on a GPU."""
+"""JAX devices, and copies between them and the host."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from store_server.protocol.errors import InvalidInputError
 
@@ -29,21 +29,31 @@ def only_device(array: jax.Array) -> Device | None:
     return next(iter(devices)) if len(devices) == 1 else None
 
 
+def is_on_cpu(array: jax.Array) -> bool:
+    return all(device.platform == "cpu" for device in array.devices())
+
+
+def is_held_exactly(dtype: str) -> bool:
+    """JAX packs dtypes of less than a byte and may narrow 64-bit ones, so that their bytes are not those stored."""
+    if dtype in ("float128", "complex256"):
+        return False
+    return jax.dtypes.canonicalize_dtype(dtype) == np.dtype(dtype) and jax.dtypes.itemsize_bits(np.dtype(dtype)) >= 8
+
+
 def pin(array: jax.Array) -> jax.Array:
     """Start a copy to the host that donating `array` cannot spoil. `np.asarray` of the result waits for it."""
     return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"), may_alias=False)
 
 
-def to_device(array: np.ndarray, device: Device) -> jax.Array:
-    """On the CPU the result may share `array`'s memory, so the caller must not write to it again."""
-    if device.platform == "cpu":
-        return jax.device_put(array, device)
-    return through_pinned(array, device)
+def to_device(arrays: Any, device: Device) -> Any:
+    """JAX stages this through pinned memory itself. On the CPU it may not copy, so never write to them again."""
+    return jax.device_put(arrays, device)
 
 
-def through_pinned(array: np.ndarray, device: Device) -> jax.Array:
-    pinned = jax.device_put(array, SingleDeviceSharding(device, memory_kind="pinned_host"))
-    return jax.device_put(pinned, SingleDeviceSharding(device, memory_kind="device"))
+@partial(jax.jit, static_argnums=2)
+def rows_from(tree: Any, start: int, count: int) -> Any:
+    """One dispatch for all leaves, and one compilation for all starts."""
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, count), tree)
 
 
 def require_representable(name: str, array: np.ndarray) -> None:

@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from store_server.protocol.message import Column
+from store_server.protocol.schema import Field
+from trainer.client.codecs import codec_of
+from trainer.client.codecs.limits import ROWS_A_CALL
 
 Request = TypeVar("Request", bound=Sequence[object])
 Fetched = TypeVar("Fetched")
@@ -15,14 +18,22 @@ Decoded = TypeVar("Decoded")
 IN_FLIGHT = 4
 _DECODERS = 2  # so that no core idles between the end of one piece and the start of the next
 _DECODED_AT_ONCE = 2**24
+_RAW_BYTES_A_PIECE = 9 * 2**25  # just over a call to nvCOMP of Craftax rows
 _WIRE_BYTES_A_REQUEST = 2**22
 _RAW_BYTES_A_REQUEST = 2**28  # for data that compress extremely well, to stay far inside the store's limits
 _ROWS_A_REQUEST = 2**16
 
 
-def minibatches_a_piece(size: int, row_bytes: int) -> int:
+def minibatches_a_piece(size: int, fields: Sequence[Field], device: Any, *, leave_packed: bool = False) -> int:
     """A piece is decoded in one go. Small minibatches share one, since a hand-over would cost more than they do."""
-    return max(1, min(_DECODED_AT_ONCE // max(size * row_bytes, 1), _ROWS_A_REQUEST // size))
+    return max(1, rows_a_piece(fields, codec_of(fields, device).name == "nvcomp", leave_packed) // size)
+
+
+def rows_a_piece(fields: Sequence[Field], by_nvcomp: bool, leave_packed: bool) -> int:
+    raw_bytes = max(1, sum(field.row_bytes for field in fields))
+    decoded_bytes = max(1, sum(field.stored_row_bytes for field in fields)) if leave_packed else raw_bytes
+    wanted = max(_DECODED_AT_ONCE // decoded_bytes, ROWS_A_CALL if by_nvcomp else 0)
+    return min(wanted, _RAW_BYTES_A_PIECE // raw_bytes, _ROWS_A_REQUEST)
 
 
 def pieces_a_request(piece_rows: int, row_bytes: int, compression_ratio: float) -> int:
@@ -39,8 +50,7 @@ def in_runs(numbers: range, length: int) -> Iterator[range]:
 
 def split(columns: list[Column], rows: int) -> list[list[Column]]:
     """Consecutive runs of `rows` rows, without copying them."""
-    starts = range(0, len(columns[0].rows), rows)
-    return [[Column(column.field, column.rows[start : start + rows]) for column in columns] for start in starts]
+    return [[column[start : start + rows] for column in columns] for start in range(0, len(columns[0].rows), rows)]
 
 
 def read_ahead(
@@ -54,7 +64,10 @@ def read_ahead(
     decoder = ThreadPoolExecutor(_DECODERS, thread_name_prefix="spillway-decode")
 
     def decode_piece(reply: Future[Sequence[Fetched]], index: int) -> Decoded:
-        return decode(reply.result()[index])
+        try:
+            return decode(reply.result()[index])
+        finally:
+            del reply  # or its error and this frame would keep each other alive, and the reader's arrays with them
 
     def started() -> Iterator[Future[Decoded]]:
         sent = ((len(request), fetchers.submit(fetch, request)) for request in requests)

@@ -37,19 +37,20 @@ class Structure:
 
 def flatten(tree: Any, *, per_segment: bool = False) -> tuple[list[tuple[KeyPath, Any]], Structure]:
     leaves: list[tuple[KeyPath, Any]] = []
+    return leaves, _visit(tree, (), per_segment, leaves)
 
-    def visit(node: Any, path: KeyPath) -> Structure:
-        name = field_name(path, per_segment)
-        if len(path) > _MAX_DEPTH:
-            raise InvalidInputError(f"field {name!r} is nested more than {_MAX_DEPTH} deep", field=name)
-        if (opened := _open(node)) is None:
-            leaves.append((path, node))
-            return Structure(name)
-        children, rebuild = opened
-        return Structure(None, tuple(visit(child, (*path, _plain(key, name))) for key, child in children), rebuild)
 
-    structure = visit(tree, ())
-    return leaves, structure
+def _visit(node: Any, path: KeyPath, per_segment: bool, leaves: list[tuple[KeyPath, Any]]) -> Structure:
+    """Not a closure of `flatten`: one that calls itself is a cycle, which would keep the leaves on the device."""
+    name = field_name(path, per_segment)
+    if len(path) > _MAX_DEPTH:
+        raise InvalidInputError(f"field {name!r} is nested more than {_MAX_DEPTH} deep", field=name)
+    if (opened := _open(node)) is None:
+        leaves.append((path, node))
+        return Structure(name)
+    children, rebuild = opened
+    visited = [_visit(child, (*path, _plain(key, name)), per_segment, leaves) for key, child in children]
+    return Structure(None, tuple(visited), rebuild)
 
 
 def nested_dicts(leaves: Mapping[KeyPath, Any]) -> Any:

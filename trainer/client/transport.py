@@ -23,6 +23,7 @@ from store_server.protocol.errors import (
     SpillwayError,
     StoreFullError,
     UnavailableError,
+    detached,
     error_from_json,
     require_number,
 )
@@ -76,7 +77,7 @@ class Transport:
         self._request("POST", path, None, message.encode(columns), {"Content-Type": message.MEDIA_TYPE}, _parse_json)
 
     def columns(self, method: str, path: str, query: Query, parts: Sequence[Buffer] = ()) -> list[Column]:
-        headers = {"Content-Type": message.MEDIA_TYPE, "Accept": message.MEDIA_TYPE}
+        headers = {"Content-Type": message.MEDIA_TYPE, "Accept": message.ACCEPT_PACKED}
         return self._request(method, path, query, parts, headers, lambda body: message.decode(body)[1])
 
     def waiting(self, request: Callable[[float], Reply], timeout: float | None) -> Reply:
@@ -127,15 +128,15 @@ class Transport:
                     return parse(body)
                 cause: Exception = self._error_in(status, body)
                 if status not in _RETRIED_STATUSES:
-                    raise cause
+                    raise detached(cause)
             except (OSError, http.client.HTTPException, ChecksumError) as error:
-                cause = error
+                cause = error.with_traceback(None)  # which would tie the body to this frame in a cycle
                 self._drop_idle()  # they have probably gone the same way
             if isinstance(cause, TimeoutError):
                 patience = max(patience, deadline - time.monotonic())  # in case the store is only slow
             if time.monotonic() >= deadline:
                 if isinstance(cause, StoreFullError):
-                    raise cause
+                    raise detached(cause)
                 raise UnavailableError(
                     f"the store at {self.url} has not answered for {timeout:g} s: {cause}"
                 ) from cause

@@ -1,23 +1,26 @@
 """Appending segments in the background."""
 
+import logging
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from store_server.protocol import message
-from store_server.protocol.errors import InvalidInputError, SpillwayError, require_int, require_number
-from store_server.protocol.message import Buffer, Column
+from store_server.protocol.errors import ConflictError, InvalidInputError, SpillwayError, require_int, require_number
+from store_server.protocol.message import Buffer
 from store_server.protocol.schema import Field, PartialSchema, Schema, segment_size
 from trainer.client import leaves
-from trainer.client.codecs import codec_of
-from trainer.client.uploader import Encode, Uploader
+from trainer.client.encoding import capture
+from trainer.client.survey import Pack, packed_field, survey
+from trainer.client.uploader import Encode, Receipt, Uploader
 
 if TYPE_CHECKING:
     from trainer.client.dataset import Dataset
+
+log = logging.getLogger("spillway")
 
 DEFAULT_PENDING_BYTES = 2**29
 _PUBLISH_SECONDS = 5
@@ -35,6 +38,7 @@ class Writer:
         max_pending_bytes: int,
         resume: bool = False,
         timeout: float | None = None,
+        pack: Pack = False,
     ) -> None:
         if resume and name is None:
             raise InvalidInputError("resume=True needs the name of the writer to resume")
@@ -44,6 +48,7 @@ class Writer:
         self._uploader = Uploader(require_int("max_pending_bytes", max_pending_bytes, 1))
         self._timeout = None if timeout is None else require_number("timeout", timeout)
         self._incarnation = dataset._resume(self.name, self._next_step) if resume else 0
+        self._pack = pack
         self._schema: Schema | None = None
         self._closed = False
         dataset._store._writers.add(self)
@@ -72,9 +77,17 @@ class Writer:
         self._add(segment, per_segment, iteration, policy_version, key)
 
     def _add(
-        self, segment: Any, per_segment: Any, iteration: int | None, policy_version: int | None, key: str | None
-    ) -> list[Future[dict[str, Any]]]:
-        """`add`, with the record of each stored segment to come."""
+        self,
+        segment: Any,
+        per_segment: Any,
+        iteration: int | None,
+        policy_version: int | None,
+        key: str | None,
+        *,
+        pack: Pack = False,
+        rollout_rows: int = 0,
+    ) -> list[Receipt]:
+        """`add`, with a receipt for each stored segment. The arrays of a rollout are never overwritten or donated."""
         self._uploader.raise_failure()
         numbers = {"iteration": iteration, "policy_version": policy_version}
         query = {name: require_int(name, value) for name, value in numbers.items() if value is not None}
@@ -85,9 +98,7 @@ class Writer:
         steps, envs = segment_size([(field, array.shape) for field, array in arrays])
 
         fields = tuple(field for field, _ in arrays)
-        schema = self._schema or PartialSchema.from_json(self._dataset._info_if_exists()).schema_for(
-            fields, steps, envs
-        )
+        schema = self._schema or self._first_schema(arrays, steps, envs, pack or self._pack, rollout_rows)
         schema.check_fields(fields)
         schema.check_size(steps, envs, may_split=not extras)
         self._schema = schema
@@ -99,15 +110,33 @@ class Writer:
         for start in range(0, steps, schema.max_steps):
             length = min(schema.max_steps, steps - start)
             origin = query | {"writer": self.name, "incarnation": self._incarnation, "first_step": self._next_step}
+            part = slice(start, start + length) if length < steps else None
             records.append(
                 self._uploader.submit(
                     sum(field.row_count(length, envs) * field.row_bytes for field in fields),
-                    partial(_capture, arrays, slice(start, start + length) if length < steps else None, length, envs),
+                    partial(_capture, arrays, part, length, envs, owned=rollout_rows > 0),
                     partial(self._dataset._upload, origin, f"{key}/{start}" if start else key, self._timeout),
                 )
             )
             self._next_step += length
         return records
+
+    def _first_schema(
+        self, arrays: list[tuple[Field, Any]], steps: int, envs: int, pack: Pack, rollout_rows: int
+    ) -> Schema:
+        """The dataset's own, as far as it has one. So its first writer settles the packing for all."""
+        dataset, packings = self._dataset, survey(arrays, pack)
+        fields = tuple(packed_field(field, packings.get(field.name), rollout_rows) for field, _ in arrays)
+        known = PartialSchema.from_json(dataset._info_if_exists())
+        if packings and not known.fields:
+            may_split = not any(field.per_segment for field in fields)
+            known.schema_for(fields, steps, envs).check_size(steps, envs, may_split=may_split)
+            with suppress(ConflictError):  # another writer was first
+                dataset._transport.json("PUT", dataset._path, body={"fields": [one.to_json() for one in fields]})
+            known = PartialSchema.from_json(dataset.info())
+        if plain := [one.name for one in known.fields or () if one.name in packings and not one.packing]:
+            log.warning("Dataset %r already stores %s unpacked. Packing needs a new dataset.", dataset.name, plain)
+        return known.schema_for(fields, steps, envs)
 
     def flush(self) -> None:
         """Wait until everything added so far is on the store's disk, or raise why it is not."""
@@ -142,18 +171,18 @@ class Writer:
         except Exception as failure:
             if error is None:
                 raise
-            if failure is not error:
+            if (type(failure), failure.args) != (type(error), error.args):
                 error.add_note(f"Also, writer {self.name!r} could not store all its segments: {failure}")
 
 
-def _capture(arrays: list[tuple[Field, Any]], part: slice | None, steps: int, envs: int) -> Encode:
+def _capture(arrays: list[tuple[Field, Any]], part: slice | None, steps: int, envs: int, *, owned: bool) -> Encode:
     pending = [
-        (field, codec_of(array).encode(field, array[part] if part else array, field.row_count(steps, envs)))
+        capture(field, array[part] if part else array, field.row_count(steps, envs), owned=owned)
         for field, array in arrays
     ]
 
     def encode() -> Sequence[Buffer]:
-        return message.encode([Column(field, finish()) for field, finish in pending], steps=steps, envs=envs)
+        return message.encode([finish() for finish in pending], steps=steps, envs=envs)
 
     return encode
 

@@ -1,20 +1,22 @@
 """Scanning a few steps at a time, and moving each segment away while the next is computed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from store_server.protocol.errors import InvalidInputError, require_int
-from store_server.protocol.schema import field_name, select_names
-from trainer.client import devices, pytree
+from trainer.client import devices
 from trainer.client.dataset import Dataset
+from trainer.client.survey import candidates
 from trainer.client.writer import Writer
-from trainer.offload.rollout import Away, Layout, Rollout, as_argument
-from trainer.offload.sizing import default_segment_steps, tree_bytes
+from trainer.offload import cautions
+from trainer.offload.device_storage import DeviceStorage, scan_under_jit
+from trainer.offload.packings import Packings
+from trainer.offload.rollout import Away, Rollout, as_argument
+from trainer.offload.sizing import accelerator_memory, default_segment_steps, tree_bytes
+from trainer.offload.steps import Outputs, describe, named, scan_steps
 from trainer.offload.storages import HostStorage, Storage, StoreStorage
 from trainer.offload.waiting import IdleClock
 
@@ -30,6 +32,8 @@ def scan(
     storage: Dataset | Writer | Literal["host", "device"],
     keep: str | Sequence[str] = (),
     record_only: str | Sequence[str] = (),
+    drop: str | Sequence[str] = (),
+    pack: bool | str | Sequence[str] = False,
     segment_steps: int | None = None,
     iteration: int | None = None,
     population: int | None = None,
@@ -48,127 +52,73 @@ def scan(
         storage: A dataset or a writer of one, "host" for host memory, or "device" to keep everything where it is.
         keep: Fields or subtrees of `y` that also stay on the device, as `rollout.kept`.
         record_only: Fields or subtrees that go into the dataset, and are None in minibatches.
-        segment_steps: How many steps are on the device at a time. The default is at most 256 MiB of them.
+        drop: Fields or subtrees that go nowhere, and are None everywhere.
+        pack: Pack the fields that gain from it, or only those named, into a few bits a value. No value changes.
+        segment_steps: How many steps are on the device at a time. The default is the one that `plan` gives.
         iteration: Recorded with the segments. The default counts on from the dataset's last.
         population: Run this many agents under `vmap`. `init` and `xs` then have a leading axis of agents.
     """
     if not isinstance(storage, Dataset | Writer) and storage not in ("host", "device"):
         raise InvalidInputError(f"storage must be a dataset, a writer, 'host' or 'device', not {storage!r}")
     step = as_argument(f)
-    if storage != "device" and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((step, init, xs))):
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((step, init, xs)))
+    if storage != "device" and is_traced:
         raise InvalidInputError("offload.scan leaves the device, so call it from Python, not under jit, vmap or scan")
-    outputs = describe(step, init, xs, length, keep, record_only, population)
-    layout, population = outputs.layout, outputs.layout.population
+    outputs = describe(step, init, xs, length, population, keep, record_only, drop)
+    layout, kept_names = outputs.layout, set(outputs.kept)
+    asked = candidates(outputs.fields, pack) if pack else []
     if segment_steps is None:
-        segment_steps = default_segment_steps(layout.length, tree_bytes(outputs.shapes))
+        row_bytes = tree_bytes(outputs.shapes) // layout.width
+        segment_steps = default_segment_steps(layout.length, layout.width, row_bytes, accelerator_memory())
     segment_steps = require_int("segment_steps", segment_steps, 1)
+    if not is_traced:
+        cautions.note_function(step, "offload.scan")
+    packings = Packings(step, [field for field in asked if field.name in outputs.away], pack)
 
     if storage == "device":
-        carry, whole = _scan_steps(step, init, xs, 0, layout.length, population)
-        on_device = {name: leaf for name, leaf in named(whole)[0].items() if name in outputs.kept | outputs.away}
-        return carry, Rollout(layout, outputs.structure, on_device, set(outputs.kept))
+        if not packings.asked:
+            carry, whole = scan_steps(step, init, xs, 0, layout.length, layout.population, outputs.dropped)
+            on_device = {name: leaf for name, leaf in named(whole)[0].items() if name in outputs.kept | outputs.away}
+        elif is_traced or isinstance(jnp.zeros(()), jax.core.Tracer):
+            carry, on_device = scan_under_jit(step, init, xs, outputs, packings)
+        else:
+            in_place = DeviceStorage(outputs, packings)
+            carry = _in_segments(step, init, xs, outputs, segment_steps, in_place.add)
+            on_device = in_place.finish()
+        return carry, Rollout(layout, outputs.structure, on_device, kept_names)
 
     sink: Storage = (
-        StoreStorage(storage, iteration)
+        StoreStorage(storage, iteration, pack, layout.length * layout.width)
         if isinstance(storage, Dataset | Writer)
-        else HostStorage(set(outputs.away), layout.length)
+        else HostStorage(set(outputs.away), layout.length, packings)
     )
-    carry, kept, clock = init, [], IdleClock()
-    for start in range(0, layout.length, segment_steps):
-        carry, segment = _scan_steps(step, carry, xs, start, min(segment_steps, layout.length - start), population)
+    cautions.note_kept(outputs, sink.place)
+    kept, clock, places = [], IdleClock(), []
+
+    def send_away(segment: Any) -> None:
         with clock.blocked(after=segment):
             sink.add(segment)
-        kept.append({name: leaf for name, leaf in named(segment)[0].items() if name in outputs.kept})
-        device = devices.only_device(jax.tree.leaves(segment)[0])
+        kept.append({name: leaf for name, leaf in named(segment)[0].items() if name in kept_names})
+        places.append(devices.only_device(jax.tree.leaves(segment)[0]))
+
+    carry = _in_segments(step, init, xs, outputs, segment_steps, send_away)
+    away = Away(sink, list(outputs.away), places[-1], clock, carry)
+    return carry, Rollout(layout, outputs.structure, kept[0] if len(kept) == 1 else _join(kept), kept_names, away)
+
+
+def _in_segments(
+    step: Any, carry: Any, xs: Any, outputs: Outputs, segment_steps: int, take: Callable[[Any], None]
+) -> Any:
+    """Hand each segment to `take`, and give the last carry."""
+    layout = outputs.layout
+    for start in range(0, layout.length, segment_steps):
+        steps = min(segment_steps, layout.length - start)
+        carry, segment = scan_steps(step, carry, xs, start, steps, layout.population, outputs.dropped)
+        take(segment)
         del segment  # or it would still be on the device beside the next
-    away = Away(sink, outputs.away, device, clock, carry)
-    return carry, Rollout(layout, outputs.structure, _join(kept), set(outputs.kept), away)
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """The shapes of one step's outputs by field name, as `[1, envs of all agents, ...]`."""
-
-    layout: Layout
-    structure: pytree.Structure
-    shapes: dict[str, jax.ShapeDtypeStruct]
-    kept: dict[str, jax.ShapeDtypeStruct]
-    away: dict[str, jax.ShapeDtypeStruct]
-
-
-def describe(
-    step: Any,
-    init: Any,
-    xs: Any,
-    length: int | None,
-    keep: str | Sequence[str],
-    record_only: str | Sequence[str],
-    population: int | None,
-) -> Outputs:
-    population = None if population is None else require_int("population", population, 1)
-    length = _length(xs, length, time_axis=int(population is not None))
-    shapes, structure = named(_scan_steps.eval_shape(step, init, xs, 0, 1, population)[1])
-    kept, unread = (select_names(list(shapes), [one] if isinstance(one, str) else one) for one in (keep, record_only))
-    return Outputs(
-        Layout(length, _width(shapes) // (population or 1), population),
-        structure,
-        shapes,
-        {name: shape for name, shape in shapes.items() if name in kept},
-        {name: shape for name, shape in shapes.items() if name not in kept | unread},
-    )
-
-
-@partial(jax.jit, static_argnums=(4, 5))
-def _scan_steps(f: Any, carry: Any, xs: Any, start: int, steps: int, population: int | None) -> tuple[Any, Any]:
-    """The outputs are `[steps, envs, ...]`, with the agents of a population side by side along the env axis."""
-
-    def one_agent(carry: Any, xs: Any) -> tuple[Any, Any]:
-        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, steps), xs)
-        carry, ys = jax.lax.scan(f, carry, part, steps)
-        _width(named(ys)[0])
-        return carry, ys
-
-    if population is None:
-        return one_agent(carry, xs)
-    carry, ys = jax.vmap(one_agent, out_axes=(0, 1), axis_size=population)(carry, xs)
-    return carry, jax.tree.map(lambda y: jax.lax.collapse(y, 1, 3), ys)
+    return carry
 
 
 @jax.jit
 def _join(segments: list[dict[str, jax.Array]]) -> dict[str, jax.Array]:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *segments)
-
-
-def named(tree: Any) -> tuple[dict[str, Any], pytree.Structure]:
-    leaves, structure = pytree.flatten(tree)
-    by_name = {}
-    for path, leaf in leaves:
-        if (name := field_name(path, False)) in by_name:
-            raise InvalidInputError(f"two fields are named {name!r}; rename one", field=name)
-        by_name[name] = leaf
-    return by_name, structure
-
-
-def _length(xs: Any, length: int | None, time_axis: int) -> int:
-    lengths = {jnp.shape(x)[time_axis : time_axis + 1] for x in jax.tree.leaves(xs)}
-    if length is not None:
-        lengths.add((require_int("length", length, 1),))
-    if len(lengths) != 1 or lengths == {()}:
-        raise InvalidInputError(f"length and the time axes of xs must give one number of steps, not {sorted(lengths)}")
-    return require_int("length", lengths.pop()[0], 1)
-
-
-def _width(stacked: dict[str, Any]) -> int:
-    """The number of envs, which all leaves must share."""
-    if not stacked:
-        raise InvalidInputError("f gives no outputs; expected a pytree of [num_envs, ...] arrays")
-    widths = [leaf.shape[1:2] for leaf in stacked.values()]
-    usual = max(widths, key=lambda width: (bool(width), widths.count(width)))
-    for (name, leaf), width in zip(stacked.items(), widths, strict=True):
-        if not width or width != usual:
-            raise InvalidInputError(
-                f"field {name!r} has shape {leaf.shape[1:]} at each step; expected [{usual[0] if usual else 'num_envs'}"
-                ", ...], with a row for each env",
-                field=name,
-            )
-    return usual[0]

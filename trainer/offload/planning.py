@@ -1,17 +1,20 @@
-"""Whether a rollout fits on the device, and in which pieces, from shapes alone."""
+"""Whether a rollout fits on the device, and in which pieces."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
 
 from store_server.protocol.errors import require_int
-from trainer.offload.collect import describe
+from store_server.protocol.packing import Packing
+from trainer.client.survey import Pack, assumed_packing, candidates, packed_field, survey
+from trainer.offload import cautions
 from trainer.offload.footprint import Footprint, activation_bytes
 from trainer.offload.rollout import as_argument
-from trainer.offload.sizing import default_segment_steps, largest_divisor, tree_bytes
+from trainer.offload.sizing import accelerator_memory, default_segment_steps, largest_divisor, tree_bytes
+from trainer.offload.steps import Outputs, describe, named, scan_steps
 
 StorageName = Literal["device", "host", "store"]
 
@@ -33,6 +36,8 @@ class Plan:
     """Whether even that leaves room to spare."""
     segment_steps: int
     micro_batch_size: int
+    packed_bytes: int | None = None
+    """One rollout with its fields packed, if `pack` found any that gain."""
 
 
 def plan(
@@ -43,6 +48,8 @@ def plan(
     *,
     keep: str | Sequence[str] = (),
     record_only: str | Sequence[str] = (),
+    drop: str | Sequence[str] = (),
+    pack: bool | str | Sequence[str] | Mapping[str, Any] = False,
     population: int | None = None,
     loss: Callable[[Any], Any] | None = None,
     minibatch_size: int | None = None,
@@ -52,10 +59,12 @@ def plan(
     micro_batch_size: int | None = None,
     device_memory: int | None = None,
 ) -> Plan:
-    """What `offload.scan` with these arguments would need. Arrays may be `jax.ShapeDtypeStruct`; nothing is run.
+    """What `offload.scan` with these arguments would need. Arrays may be `jax.ShapeDtypeStruct`.
 
     Args:
-        f, init, xs, length, keep, record_only, population: As for `offload.scan`.
+        f, init, xs, length, keep, record_only, drop, population: As for `offload.scan`.
+        pack: As for `offload.scan`. Packing depends on values, so one step is run, which is all that a plan ever runs.
+            From shapes alone, values are taken to be 0 and 1, unless this is a dict of real `[rows, ...]` by field.
         loss: A function of one agent's minibatch, with its parameters bound by `jax.tree_util.Partial`. Without it,
             the plan leaves out the network's activations, its gradients and Adam's state.
         minibatch_size: One agent's rows in a gradient step. The default is a quarter of its rollout.
@@ -65,9 +74,10 @@ def plan(
         device_memory: In bytes. The default is what JAX may use of its first device.
     """
     step, unit = as_argument(f), require_int("sequence_steps", sequence_steps, 1)
-    outputs = describe(step, init, xs, length, keep, record_only, population)
+    outputs = describe(step, init, xs, length, population, keep, record_only, drop)
     layout, agents = outputs.layout, outputs.layout.population or 1
-    memory = _device_memory() if device_memory is None else require_int("device_memory", device_memory, 1)
+    accelerator = accelerator_memory() if device_memory is None else require_int("device_memory", device_memory, 1)
+    memory = accelerator or _host_memory()
     rows = layout.length * layout.num_envs
     minibatch_size = max(rows // 4, 1) if minibatch_size is None else require_int("minibatch_size", minibatch_size, 1)
 
@@ -75,38 +85,61 @@ def plan(
         read = (outputs.kept | outputs.away).items()
         return outputs.structure.fill({name: one.update(shape=(size, *one.shape[2:])) for name, one in read})
 
-    def a_row(shapes: Any) -> int:
-        return tree_bytes(shapes) // layout.num_envs
-
     learn = None if loss is None else as_argument(loss)
-    footprint = Footprint(
-        length=layout.length,
-        num_envs=layout.num_envs,
+    plain = Footprint(
+        layout=layout,
         epochs=require_int("epochs", epochs, 1),
-        agents=agents,
-        row=a_row(outputs.shapes),
-        kept_row=a_row(outputs.kept),
-        away_row=a_row(outputs.away),
+        fields=outputs.fields,
+        kept=set(outputs.kept),
+        away=set(outputs.away),
         activations_row=agents * activation_bytes(learn, minibatch(unit)) // unit if learn else 0,
         carry=tree_bytes((step, init, xs)),
         params=agents * tree_bytes(learn),
     )
-    steps, size = _sizes(footprint, minibatch_size, unit, int(_USABLE_SHARE * memory), segment_steps, micro_batch_size)
+    # Sized as if nothing were packed, so that packing never changes a result.
+    room = int(_USABLE_SHARE * memory)
+    steps, size = _sizes(plain, minibatch_size, unit, room, accelerator, segment_steps, micro_batch_size)
+    packings = _packings(step, init, xs, outputs, pack)
+    footprint = replace(plain, fields=[packed_field(field, packings.get(field.name)) for field in plain.fields])
     peaks: dict[StorageName, int] = {
-        "device": footprint.on_device(size),
+        "device": footprint.on_device(steps, size),
         "host": max(footprint.collecting(steps, False), footprint.learning(size, False)),
         "store": max(footprint.collecting(steps, True), footprint.learning(size, True)),
     }
     order: list[StorageName] = ["device", "store", "host"]
     fitting = [name for name in order if peaks[name] <= _USABLE_SHARE * memory]
-    if "host" in fitting and rows * footprint.away_row > _USABLE_SHARE * _host_memory():
+    if "host" in fitting and rows * footprint.stored_away_row > _USABLE_SHARE * _host_memory():
         fitting.remove("host")
     storage = fitting[0] if fitting else min(order[:2], key=peaks.__getitem__)
-    return Plan(rows * footprint.row, memory, peaks, storage, bool(fitting), steps, size)
+    packed_bytes = rows * footprint.stored_row if packings else None
+    return Plan(rows * footprint.row, memory, peaks, storage, bool(fitting), steps, size, packed_bytes)
+
+
+def _packings(step: Any, init: Any, xs: Any, outputs: Outputs, pack: Pack | Mapping[str, Any]) -> dict[str, Packing]:
+    if isinstance(pack, Mapping):
+        rows = named(dict(pack))[0]
+        asked = candidates(candidates(outputs.fields, list(pack)), True)
+        return survey([(field, rows[field.name]) for field in asked], True)
+    asked = candidates(outputs.fields, pack)
+    if not asked:
+        return {}
+    if not any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in jax.tree.leaves((step, init, xs))):
+        first = named(scan_steps(step, init, xs, 0, 1, outputs.layout.population, outputs.dropped)[1])[0]
+        return survey([(field, first[field.name]) for field in asked], pack)
+    assumed = {field.name: packing for field in asked if (packing := assumed_packing(field))}
+    if assumed and pack is True:
+        cautions.once(f"offload.plan was given shapes and no values, so it takes {list(assumed)} to be mostly 0 and 1.")
+    return assumed
 
 
 def _sizes(
-    footprint: Footprint, minibatch_size: int, unit: int, room: int, steps: int | None, size: int | None
+    footprint: Footprint,
+    minibatch_size: int,
+    unit: int,
+    room: int,
+    accelerator: int | None,
+    steps: int | None,
+    size: int | None,
 ) -> tuple[int, int]:
     """The fastest sizes, halved while that helps them fit. They are the same for all storages, and so are results."""
 
@@ -115,20 +148,17 @@ def _sizes(
             value = smaller
         return value
 
+    layout = footprint.layout
     if steps is None:
-        steps = default_segment_steps(footprint.length, footprint.num_envs * footprint.row)
-        steps = halved_to_fit(steps, footprint.length, lambda steps: footprint.collecting(steps, True))
+        steps = default_segment_steps(layout.length, layout.width, footprint.row // footprint.agents, accelerator)
+        steps = halved_to_fit(steps, layout.length, lambda steps: footprint.collecting(steps, True))
     if size is None:
         most = min(_MOST_MICRO_BATCH_BYTES // max(footprint.away_row, 1), _MOST_MICRO_BATCH_ROWS // footprint.agents)
         sequences = max(minibatch_size // unit, 1)
         start = largest_divisor(sequences, most // unit)
         size = unit * halved_to_fit(start, sequences, lambda count: footprint.learning(count * unit, True))
-    return min(require_int("segment_steps", steps, 1), footprint.length), require_int("micro_batch_size", size, 1)
+    return min(require_int("segment_steps", steps, 1), layout.length), require_int("micro_batch_size", size, 1)
 
 
 def _host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _device_memory() -> int:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or _host_memory()

@@ -12,17 +12,19 @@ import numpy as np
 from jax.tree_util import Partial
 
 from store_server.protocol.errors import InvalidInputError
-from store_server.protocol.message import Column
-from trainer.client.batches import decode_columns
-from trainer.client.codecs import codec_for
+from trainer.client.decoding import Decoded, Staged
 from trainer.client.devices import Device
+from trainer.client.leaves import wrap_keys
+from trainer.client.packed_array import is_packed, unpacked
 from trainer.client.prefetch import in_runs, minibatches_a_piece, pieces_a_request, read_ahead, split
 from trainer.client.pytree import Structure
-from trainer.offload.sizing import largest_divisor, tree_bytes
+from trainer.offload import cautions
+from trainer.offload.sizing import largest_divisor
 from trainer.offload.storages import Source
 from trainer.offload.waiting import IdleClock
 
 Carry = TypeVar("Carry")
+Group = tuple[int, int, Decoded]
 
 
 def as_argument(f: Callable[..., Any]) -> Partial:
@@ -36,13 +38,18 @@ class Layout:
     num_envs: int
     population: int | None
 
+    @property
+    def width(self) -> int:
+        """The envs of all agents."""
+        return self.num_envs * (self.population or 1)
+
 
 @dataclass(frozen=True)
 class Away:
-    """The fields that are off the device, as in one step, and the way to get them back."""
+    """The fields that are off the device, and the way to get them back."""
 
     storage: Source
-    shapes: dict[str, jax.ShapeDtypeStruct]
+    names: list[str]
     device: Device
     upload_clock: IdleClock
     last_carry: Any = None
@@ -65,11 +72,11 @@ class Rollout:
         self,
         layout: Layout,
         structure: Structure,
-        on_device: dict[str, jax.Array],
+        on_device: dict[str, Any],
         kept_names: set[str],
         away: Away | None = None,
     ) -> None:
-        """`on_device` has `[length, envs of all agents, ...]` arrays, since regrouping a large one would copy it."""
+        """`on_device` has `[length, envs of all agents, ...]` arrays, packed or not. Regrouping would copy them."""
         kept = {name: on_device[name] for name in kept_names}
         self.kept = structure.fill(_by_agent(kept, layout.population) if layout.population else kept)
         self.rows_fetched = 0
@@ -107,12 +114,15 @@ class Rollout:
             if jnp.shape(x)[: len(leading)] != leading:
                 raise InvalidInputError(f"xs has a leaf of shape {jnp.shape(x)}; expected it to start with {leading}")
         step, carry, outputs = as_argument(f), init, []
+        if not isinstance(positions, jax.core.Tracer):
+            cautions.note_function(step, "rollout.scan")
         with closing(self._groups(positions, lambda: carry)) as groups:
-            for start, count, fetched in groups:
-                before = carry
-                carry, ys = _scan_group(step, carry, self._on_device, fetched, positions, xs, start, count)
+            for start, count, group in groups:
+                before, fetched = carry, self._structure.fill(group.values)
+                carry, ys = scan_group(step, carry, self._on_device, fetched, positions, xs, start, count)
                 outputs.append(ys)
-                del fetched
+                group.check()  # only now, so that the device has work while this waits for its answer
+                del group, fetched
                 if start:
                     jax.block_until_ready((before, outputs[-2]))  # dispatch must not run ahead and fill the device
         return carry, outputs[0] if len(outputs) == 1 else _concatenate(outputs, len(leading) - 1)
@@ -123,7 +133,9 @@ class Rollout:
 
         def each() -> Iterator[Any]:
             with closing(self._groups(positions, lambda: None)) as groups:
-                for start, count, fetched in groups:
+                for start, count, group in groups:
+                    group.check()
+                    fetched = self._structure.fill(group.values)
                     for index in range(count):
                         yield _pick(self._on_device, fetched, positions, start, index, count)
 
@@ -151,7 +163,7 @@ class Rollout:
             )
         return jnp.asarray(positions)
 
-    def _groups(self, positions: jax.Array, latest: Callable[[], Any]) -> Generator[tuple[int, int, Any], None, None]:
+    def _groups(self, positions: jax.Array, latest: Callable[[], Any]) -> Generator[Group, None, None]:
         """For each group of minibatches: the index of its first, how many it has, and its rows from storage.
 
         `latest` gives the result that the device is working on.
@@ -160,25 +172,26 @@ class Rollout:
         if away:
             with away.upload_clock.blocked(after=(away.last_carry, positions)):
                 away.storage.finish()
-        if not away or not away.shapes:
-            yield 0, total, self._structure.fill({})
+        if not away or not away.names:
+            yield 0, total, Decoded({})
             return
         storage, size = away.storage, positions.size // total  # over all agents
-        row_bytes = tree_bytes(away.shapes) // (layout.num_envs * (layout.population or 1))
-        codec = codec_for(away.device)
-        count = largest_divisor(total, minibatches_a_piece(size, row_bytes))
+        fields = [storage.fields[name] for name in away.names]
+        row_bytes = sum(field.row_bytes for field in fields)
+        count = largest_divisor(total, minibatches_a_piece(size, fields, away.device, leave_packed=True))
         a_request = pieces_a_request(count * size, row_bytes, storage.compression_ratio)
         # As [groups, agents, rows of a group], the order in which `_for_each_agent` expects them.
         on_host = np.asarray(positions).reshape(layout.population or 1, total // count, -1).swapaxes(0, 1)
         first_envs = layout.num_envs * np.arange(layout.population or 1)[:, None]
 
-        def fetch(groups: range) -> list[list[Column]]:
+        def fetch(groups: range) -> list[Staged]:
             steps, envs = np.divmod(on_host[groups.start : groups.stop].astype(np.int64), layout.num_envs)
-            columns = storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), list(away.shapes))
-            return split(columns, on_host[0].size)
+            columns = storage.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), away.names)
+            return [Staged(group, away.device, leave_packed=True) for group in split(columns, on_host[0].size)]
 
-        def decode(columns: list[Column]) -> Any:
-            return self._structure.fill(decode_columns(columns, codec))
+        def decode(staged: Staged) -> Decoded:
+            group = staged.decode()
+            return Decoded({one.name: wrap_keys(one, group.values[one.name]) for one in fields}, group.checks)
 
         with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode)) as fetched:
             for start in range(0, total, count):
@@ -214,15 +227,18 @@ def _for_each_agent(
 
     def one_agent(agent: Any, *arguments: Any) -> Any:
         def minibatch(rows: Any, chosen: jax.Array) -> Any:
-            def choose(whole: jax.Array | None, rows: jax.Array | None) -> jax.Array | None:
-                if whole is None:  # each leaf is None in one of the two trees
-                    return rows
+            def choose(whole: jax.Array) -> jax.Array:
                 if not agents:
                     return jax.lax.collapse(whole, 0, 2)[chosen]
                 step, env = jnp.divmod(chosen, num_envs := whole.shape[1] // agents[0])
                 return whole[step, agent * num_envs + env]
 
-            return jax.tree.map(choose, on_device, rows, is_leaf=lambda node: node is None)
+            def either(whole: Any, rows: Any) -> Any:
+                if whole is None:  # each leaf is None in one of the two trees
+                    return rows
+                return whole.select(choose) if is_packed(whole) else choose(whole)
+
+            return unpacked(jax.tree.map(either, on_device, rows, is_leaf=lambda node: node is None or is_packed(node)))
 
         return function(minibatch, *arguments)
 
@@ -232,7 +248,7 @@ def _for_each_agent(
 
 
 @partial(jax.jit, static_argnums=7)
-def _scan_group(
+def scan_group(
     f: Any, carry: Any, on_device: Any, fetched: Any, positions: jax.Array, xs: Any, start: int, count: int
 ) -> tuple[Any, Any]:
     def one_agent(minibatch: Any, positions: jax.Array, fetched: Any, carry: Any, xs: Any) -> tuple[Any, Any]:

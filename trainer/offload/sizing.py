@@ -5,13 +5,17 @@ from typing import Any
 
 import jax
 
+from trainer.client.codecs.limits import ROWS_A_CALL, SLICE_BYTES
+
+_SEGMENTS_A_DEVICE = 32
 _LEAST_SEGMENT_BYTES = 2**23  # a smaller segment costs more to sync than to compress
 _MOST_SEGMENT_BYTES = 2**28
 _SEGMENTS_A_ROLLOUT = 4  # enough that most of the uploading hides behind stepping
 
 
 def tree_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    arrays = (leaf if hasattr(leaf, "dtype") else jax.typeof(leaf) for leaf in jax.tree.leaves(tree))  # a Python number
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 def largest_divisor(number: int, at_most: int) -> int:
@@ -19,8 +23,16 @@ def largest_divisor(number: int, at_most: int) -> int:
     return next(divisor for divisor in range(max(1, min(at_most, number)), 0, -1) if number % divisor == 0)
 
 
-def default_segment_steps(length: int, step_bytes: int) -> int:
+def accelerator_memory() -> int | None:
+    """What JAX may use of its first device, or None on the CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def default_segment_steps(length: int, width: int, row_bytes: int, device_memory: int | None) -> int:
+    step_bytes = max(width * row_bytes, 1)
     wanted = min(max(length * step_bytes // _SEGMENTS_A_ROLLOUT, _LEAST_SEGMENT_BYTES), _MOST_SEGMENT_BYTES)
-    steps = max(1, min(length, wanted // max(step_bytes, 1)))
+    if device_memory:  # nvCOMP's speed follows the number of rows
+        wanted = max(wanted, min(ROWS_A_CALL * row_bytes, device_memory // _SEGMENTS_A_DEVICE, SLICE_BYTES))
+    steps = max(1, min(length, wanted // step_bytes))
     even = largest_divisor(length, steps)
     return even if 2 * even >= steps else steps

@@ -8,9 +8,8 @@ import numpy as np
 
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field, select_fields
-from trainer.client.batches import decode_columns
-from trainer.client.codecs import codec_for
 from trainer.client.dataset import Dataset
+from trainer.client.decoding import decode_now
 from trainer.offload.rollout import Away, Layout, Rollout
 from trainer.offload.waiting import IdleClock
 
@@ -18,6 +17,7 @@ from trainer.offload.waiting import IdleClock
 class _SideBySide:
     def __init__(self, dataset: Dataset, records: list[dict[str, Any]]) -> None:
         self.compression_ratio = records[0]["raw_bytes"] / records[0]["stored_bytes"]
+        self.fields = {field["name"]: Field.from_json(field) for field in dataset.info()["fields"]}
         self.first_rows = np.concatenate([record["first_row"] + np.arange(record["envs"]) for record in records])
         self._dataset, self._uid, self._stride = dataset, records[0]["dataset_uid"], records[0]["row_stride"]
 
@@ -36,13 +36,9 @@ def rollout_of(dataset: Dataset, records: list[dict[str, Any]], keep: Sequence[s
     assert dataset._example
     source, device = _SideBySide(dataset, records), jax.local_devices()[0]
     layout = Layout(records[0]["steps"], len(source.first_rows), None)
-    fields = [Field.from_json(field) for field in dataset.info()["fields"]]
     steps, envs = np.divmod(np.arange(layout.length * layout.num_envs), layout.num_envs)
-    in_order = decode_columns(source.fetch(steps, envs, list(keep)), codec_for(None))
+    in_order = decode_now(source.fetch(steps, envs, list(keep)), None)
     kept = {name: rows.reshape(layout.length, -1, *rows.shape[1:]) for name, rows in in_order.items()}
-    shapes = {
-        field.name: jax.ShapeDtypeStruct((1, layout.num_envs, *field.shape), field.dtype)
-        for field in select_fields(fields, fetch)
-    }
-    away = Away(source, shapes, device, IdleClock())
+    names = [field.name for field in select_fields(list(source.fields.values()), fetch)]
+    away = Away(source, names, device, IdleClock())
     return Rollout(layout, dataset._example, jax.device_put(kept, device), set(kept), away)

@@ -20,7 +20,7 @@ class IdleClock:
         """Count the time in this block once the arrays `after` are computed. Until then the device is at work."""
         start = time.perf_counter()
         pending = [leaf for leaf in jax.tree.leaves(after) if _is_pending(leaf)][-1:]
-        finished = _watcher.submit(_time_of, pending[0]) if pending else None
+        finished = _watcher.submit(_time_of, pending.pop()) if pending else None
         yield
         if finished is None:
             self.seconds += time.perf_counter() - start

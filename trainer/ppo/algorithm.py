@@ -43,11 +43,14 @@ class Ppo:
         self._micro_batch_size = self.planned.micro_batch_size
         self._edges = jax.jit(self._team.for_each(self.acting.edges))
         self._prepared = self._team.compile(self._prepare)
-        is_one_program = storage == "device" and self._team.size == 1
+        is_one_program = storage == "device" and self._team.size == 1 and not config.pack
         self.iterate = jax.jit(self._iterate) if is_one_program else self._iterate
 
-    def plan(self, device_memory: int | None = None, *, free_sizes: bool = False) -> offload.Plan:
-        """With `free_sizes`, as if the settings gave no segment length and no micro-batch size."""
+    def plan(self, device_memory: int | None = None, *, free_sizes: bool = False, packing: Any = None) -> offload.Plan:
+        """With `free_sizes`, as if the settings gave no segment length and no micro-batch size.
+
+        With some real observations as `packing`, as if the rollout's were packed like those.
+        """
         config, settings = self._config, self._settings_of_agents()
         state = jax.eval_shape(self._team.for_each(self._new_state), *settings)
 
@@ -61,6 +64,7 @@ class Ppo:
             length=config.num_steps,
             keep=KEPT,
             record_only=self._recorded_only,
+            pack=False if packing is None else dict.fromkeys(["obs", *self._recorded_only], packing),
             population=config.population,
             loss=Partial(forward, jax.eval_shape(self.acting.new_policy, jax.random.key(0))),
             minibatch_size=config.minibatch_size,
@@ -113,6 +117,7 @@ class Ppo:
             storage=self._storage,
             keep=KEPT,
             record_only=self._recorded_only,
+            pack=self._config.pack,
             segment_steps=self.planned.segment_steps,
             iteration=iteration,
             population=self._config.population,

@@ -1,6 +1,7 @@
 """The training loop, with its reports and checkpoints, and the summary at its end."""
 
 import hashlib
+import sys
 import time
 from contextlib import closing
 from typing import Any
@@ -9,13 +10,15 @@ import jax
 import numpy as np
 
 from store_server.protocol.errors import SpillwayError
-from trainer.client.codecs import codec_for
+from store_server.protocol.schema import Field
+from trainer.client.codecs import codec_of
 from trainer.envs.gymnasium_envs import GymnasiumEnvs
 from trainer.learning.agent import Algorithm
 from trainer.runs.curve import save_curve
 from trainer.runs.metrics import MetricsLog, known_mean
+from trainer.runs.packing import packing_gain
 from trainer.runs.progress import progress
-from trainer.runs.run import Run, write_json
+from trainer.runs.run import Run, device_name, write_json
 
 _MOST_RECORDS = 500
 
@@ -24,6 +27,7 @@ def train(run: Run, algorithm: Algorithm) -> dict[str, Any]:
     """Run the iterations that are left. Gives the summary, which is also in the run's folder."""
     config, first = run.config, run.first_iteration
     agents, every = config.agents, -(-config.iterations // _MOST_RECORDS)
+    print(f"Training on {device_name()}", file=sys.stderr, flush=True)
     with (
         closing(MetricsLog(run.out, agents, first * config.iteration_steps)) as log,
         progress(first, config.iterations, config.iteration_steps) as bar,
@@ -97,6 +101,8 @@ def _summary(run: Run, state: Any) -> dict[str, Any]:
     finite = _require_a_finite_agent(state, len(config.agents))
     returns = [one if good else None for one, good in zip(_returns(state, len(finite)), finite, strict=True)]
     info = run.dataset.info() if run.dataset else {}
+    fields = [Field.from_json(field) for field in info.get("fields") or ()]
+    gain = packing_gain(_latest_observations(run, state))
     return {
         "final_return": known_mean(returns),
         "final_returns": returns,
@@ -106,5 +112,16 @@ def _summary(run: Run, state: Any) -> dict[str, Any]:
         "dataset": info.get("name"),
         "zarr_path": info.get("zarr_path"),
         "compression_ratio": info.get("compression_ratio"),
-        "codec": codec_for(jax.local_devices()[0]).name if info else None,
+        "codec": codec_of(fields, jax.local_devices()[0]).name if info else None,
+        "packed": any(field.packing for field in fields) if info else config.pack and gain is not None,
+        "packing_gain": gain,
     }
+
+
+def _latest_observations(run: Run, state: Any) -> Any:
+    if state.actor is None:  # other processes did the acting
+        assert run.dataset
+        last = run.dataset.segments()[-1]
+        return run.dataset.gather(last["first_row"] + np.arange(last["envs"]), fields="obs").data
+    leading = 2 if len(run.config.agents) > 1 else 1
+    return jax.tree.map(lambda obs: np.asarray(obs).reshape(-1, *obs.shape[leading:]), state.actor.obs)

@@ -11,6 +11,7 @@ from trainer import Retention, offload
 from trainer.learning.teams import Team
 from trainer.ppo.algorithm import Ppo
 from trainer.runs import loop
+from trainer.runs.packing import first_observations
 from trainer.runs.reports import advice
 from trainer.runs.run import Run, open_envs
 from trainer.settings.ppo import PlanConfig, PpoConfig
@@ -31,9 +32,13 @@ def train(config: PpoConfig, team: Team) -> tuple[dict[str, Any], Path]:
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either, by where it allocates
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise SpillwayError(advice(config, ppo.planned, ppo.plan(free_sizes=True))) from None
+        packing = first_observations(config.env) if config.pack else None
+        raise SpillwayError(advice(config, ppo.plan(packing=packing), ppo.plan(free_sizes=True, packing=packing)))
 
 
-def plan(config: PlanConfig) -> offload.Plan:
+def plan(config: PlanConfig) -> tuple[offload.Plan, offload.Plan]:
+    """The plan for these settings, and the one with `--pack`."""
     with ExitStack() as stack:
-        return Ppo(config, open_envs(config.env, config.num_envs, stack), "device").plan(config.device_bytes)
+        ppo = Ppo(config, open_envs(config.env, config.num_envs, stack), "device")
+        packed = ppo.plan(config.device_bytes, packing=first_observations(config.env))
+        return packed if config.pack else ppo.plan(config.device_bytes), packed

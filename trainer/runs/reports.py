@@ -49,6 +49,10 @@ def summary(result: dict[str, Any], out: Path) -> str:
     if result["compression_ratio"]:
         lines["Compression"] = f"{result['compression_ratio']:.1f}x, by the {result['codec']} codec"
         lines["Zarr data"] = result["zarr_path"]
+    if (gain := result["packing_gain"]) and result["packed"]:
+        lines["Packing"] = f"made observations {gain:.0f}x smaller, before any compression"
+    elif gain and not result["config"]["pack"]:
+        lines["Tip"] = f"--pack would make observations {gain:.0f}x smaller to move and to hold, with the same result"
     return _table(lines)
 
 
@@ -64,8 +68,10 @@ def evaluation(result: dict[str, Any]) -> str:
 
 
 def _flags(planned: "Plan") -> str:
-    segments = "" if planned.storage == "device" else f" --segment-steps {planned.segment_steps}"
-    return f"--storage {planned.storage}{segments} --micro-batch-size {planned.micro_batch_size}"
+    is_whole = planned.storage == "device" and not planned.packed_bytes
+    segments = "" if is_whole else f" --segment-steps {planned.segment_steps}"
+    pack = " --pack" if planned.packed_bytes else ""
+    return f"--storage {planned.storage}{pack}{segments} --micro-batch-size {planned.micro_batch_size}"
 
 
 def _verdict(planned: "Plan") -> str:
@@ -78,14 +84,32 @@ def _verdict(planned: "Plan") -> str:
     }[planned.storage]
 
 
-def plan(config: PpoConfig, planned: "Plan") -> str:
+def _about_packing(config: PpoConfig, planned: "Plan", packed: "Plan") -> str:
+    if not packed.packed_bytes:
+        return "\n--pack changes nothing here, since these observations do not pack." if config.pack else ""
+    if config.pack:
+        return ""
+    said = (
+        f"\n--pack would make it {planned.rollout_bytes / packed.packed_bytes:.0f}x smaller, "
+        f"{decimal(packed.packed_bytes)}, with the same result."
+    )
+    if packed.fits and (packed.storage != planned.storage or not planned.fits):
+        said += f" Then {_flags(packed)} would need about {decimal(packed.peak_bytes[packed.storage])}."
+    return said
+
+
+def plan(config: PpoConfig, planned: "Plan", packed: "Plan") -> str:
     agents = f"{len(config.agents)} agents x " if config.population else ""
     shape = f"{agents}{config.num_envs} envs x {config.num_steps} steps"
-    lines = {"Rollout": f"{decimal(planned.rollout_bytes)} ({shape})", "Device memory": decimal(planned.device_memory)}
+    lines = {"Rollout": f"{decimal(planned.rollout_bytes)} ({shape})"}
+    if planned.packed_bytes:
+        gain = planned.rollout_bytes / planned.packed_bytes
+        lines["Packed"] = f"{decimal(planned.packed_bytes)}, {gain:.0f}x smaller"
+    lines["Device memory"] = decimal(planned.device_memory)
     for name, peak in planned.peak_bytes.items():
         lines[f"  --storage {name}"] = f"needs about {decimal(peak)} ({peak / planned.device_memory:.0%})"
     lines["Use" if planned.fits else "Closest"] = _flags(planned)
-    return f"{_table(lines)}\n\n{_verdict(planned)}"
+    return f"{_table(lines)}\n\n{_verdict(planned)}{_about_packing(config, planned, packed)}"
 
 
 def advice(config: PpoConfig, used: "Plan", best: "Plan") -> str:

@@ -11,6 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from store_server.protocol.errors import ConflictError
 from trainer import Dataset, Retention, Store, Writer
 from trainer.envs import Envs, make_envs
@@ -24,6 +26,11 @@ from trainer.settings.run import RunConfig, store_url
 def open_envs(name: str, num_envs: int, stack: ExitStack) -> Envs:
     envs = make_envs(name, num_envs)
     return stack.enter_context(closing(envs)) if isinstance(envs, GymnasiumEnvs) else envs
+
+
+def device_name() -> str:
+    device = jax.local_devices()[0]
+    return "the CPU" if device.platform == "cpu" else device.device_kind
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -96,7 +103,7 @@ class Run:
                 first_step = record["first_step"] + record["steps"]
             self.dataset.writer(name, first_step=first_step, resume=True).close()
             first_step += 1
-        return self.dataset.writer(name, first_step=first_step, resume=True)
+        return self.dataset.writer(name, first_step=first_step, resume=True, pack=self.config.pack)
 
     def save_settings(self, **planned: Any) -> None:
         """With the sizes that were planned for this device, which a resumed run must keep on any other."""

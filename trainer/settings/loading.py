@@ -17,7 +17,7 @@ from trainer.settings.checks import flag
 from trainer.settings.run import RunConfig
 
 SETTINGS_FILE = "settings.json"
-_FREE_ON_RESUME = {"total_steps", "checkpoint_seconds", "store_timeout", "retain", "segment_steps", "store"}
+_FREE_ON_RESUME = {"total_steps", "checkpoint_seconds", "store_timeout", "retain", "segment_steps", "store", "pack"}
 
 
 def load(kind: Any, arguments: Sequence[str], program: str) -> Any:

@@ -16,7 +16,7 @@ from trainer.settings.run import RunConfig, store_url
 
 SWEEPABLE = ("learning_rate", "max_grad_norm", "discount", "gae_lambda", "clip", "entropy_weight", "value_weight")
 
-_OWN_TO_A_PROCESS = ("dataset", "storage", "retain", "store_timeout", "segment_steps", "checkpoint_seconds")
+_OWN_TO_A_PROCESS = ("dataset", "storage", "retain", "store_timeout", "segment_steps", "checkpoint_seconds", "pack")
 _CRAFTAX = {
     **{"total_steps": 100_000_000, "num_envs": 1024, "num_steps": 64, "num_minibatches": 8},
     **{"learning_rate": 2e-4, "gae_lambda": 0.8, "max_grad_norm": 1.0, "hidden_sizes": (512, 512, 512)},
@@ -179,7 +179,7 @@ class PpoConfig(RunConfig):
 
 @dataclass(frozen=True)
 class PlanConfig(PpoConfig):
-    """Say whether a PPO run fits on the device, and how to store it if not. Nothing is allocated."""
+    """Say whether a PPO run fits on the device, and how to store it if not. No rollout is made."""
 
     device_memory: str | None = None
     """Such as 8G or 24GiB. The default is what JAX may use of this machine's device."""
@@ -246,6 +246,8 @@ class ActorConfig:
     """Needed only if the learner's is a module:factory, which this process would import."""
     seed: int | None = None
     """The default is random, so that actors differ."""
+    pack: FlagCreatePairsOff[bool] = False
+    """Pack observations, even if the learner was not asked to. The first actor to upload decides for all."""
 
     def check(self) -> None:
         check_dataset_name(self.dataset)

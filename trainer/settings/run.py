@@ -82,6 +82,8 @@ class RunConfig:
     """Seconds to wait for a store that is down or full before giving up."""
     dataset: str | None = None
     """A name for the new dataset. The default is made from the environment and the time."""
+    pack: bool = False
+    """Pack observations that are mostly small whole numbers into a few bits each. Results stay the same."""
 
     network: Literal["mlp", "cnn"] = "mlp"
     """With cnn, observations of three axes go through convolutions first."""

@@ -2,11 +2,12 @@
 
 import logging
 import threading
+from collections.abc import Iterable
 from typing import Any
 
+from store_server.protocol.schema import Field
 from trainer.client.codecs.cpu import CpuCodec
 from trainer.client.codecs.interface import Codec
-from trainer.client.leaves import is_jax_array
 
 log = logging.getLogger("spillway")
 
@@ -18,18 +19,17 @@ _warned = False
 def codec_for(device: Any) -> Codec:
     """The fastest codec that works for a JAX device, or for NumPy if `device` is None."""
     with _lock:
-        if device not in _codecs:
-            _codecs[device] = _choose(device)
+        try:
+            if device not in _codecs:
+                _codecs[device] = _choose(device)
+        except MemoryError:  # there may be room at the next call
+            return CpuCodec(device)
         return _codecs[device]
 
 
-def codec_of(array: Any) -> Codec:
-    """The codec for the place where an array is."""
-    if not is_jax_array(array):
-        return codec_for(None)
-    from trainer.client.devices import only_device
-
-    return codec_for(only_device(array))
+def codec_of(fields: Iterable[Field], device: Any) -> Codec:
+    """The codec for these fields. Packed and narrow rows are few bytes, so they neither need nvCOMP nor start it."""
+    return codec_for(device) if any(field.wide and not field.packing for field in fields) else CpuCodec(device)
 
 
 def _choose(device: Any) -> Codec:
@@ -45,12 +45,14 @@ def _choose(device: Any) -> Codec:
     except Exception as error:  # whatever went wrong, the CPU gives the same result
         if not _warned:
             log.warning(
-                "Spillway is compressing on the CPU, so observations cross PCIe uncompressed and training through "
-                "the store is much slower. On an NVIDIA GPU, install Spillway's `cuda` extra or run "
+                "Spillway is compressing on the CPU, so observations that are not packed cross PCIe uncompressed and "
+                "training through the store is much slower. On an NVIDIA GPU, install Spillway's `cuda` extra or run "
                 "`pip install 'nvidia-libnvcomp-cu13>=6,<7'`. nvCOMP was not used because of %s: %s",
                 type(error).__name__,
-                error,
+                str(error),
             )
         _warned = True
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise MemoryError from None
         return CpuCodec(device)
     return codec

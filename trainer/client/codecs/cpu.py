@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from store_server.protocol.errors import detached
 from store_server.protocol.frames import Frames, as_bytes, compress_rows, decompress_rows
 from store_server.protocol.schema import Field
 from trainer.client.buffers import empty_rows
-from trainer.client.codecs.interface import PendingRows
+from trainer.client.codecs.interface import Check, Codec, PendingRows, PendingValues
 from trainer.client.leaves import is_jax_array, typed
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -24,36 +25,56 @@ def _threads_for(nbytes: int) -> int:
     return max(1, min(_CORES, nbytes // _BYTES_A_THREAD))
 
 
-class CpuCodec:
+class CpuCodec(Codec):
     name = "cpu"
 
     def __init__(self, device: Any) -> None:
         self._device = device
 
-    def encode(self, field: Field, array: Any, count: int) -> PendingRows:
-        if is_jax_array(array):
-            from trainer.client.devices import pin
-
-            captured: Any = pin(array)
-        else:
-            captured = empty_rows(count, field.row_bytes).reshape(-1).view(array.dtype).reshape(array.shape)
-            np.copyto(captured, array)
+    def encode(self, field: Field, array: Any, count: int, *, owned: bool = False) -> PendingRows:
+        captured = on_host(array, owned=owned)
 
         def finish() -> np.ndarray | Frames:
             rows = as_bytes(np.asarray(captured), count)
-            return compress_rows(rows, _threads_for(rows.nbytes)) if field.wide else rows
+            return compress(rows) if field.wide else rows
 
         return finish
 
-    def decode(self, field: Field, rows: np.ndarray | Frames) -> Any:
-        # A narrow field is copied, so that keeping it does not keep the whole reply.
-        values = typed(field, _decompress(rows, field.row_bytes) if isinstance(rows, Frames) else rows.copy())
+    def stage(self, field: Field, rows: np.ndarray | Frames) -> PendingValues:
+        def decode(_: list[Check]) -> Any:
+            if isinstance(rows, Frames):
+                return self.placed(field, _decompress(rows, field.row_bytes))
+            # A narrow field is copied, so that keeping it does not keep the whole reply.
+            return self.placed(field, rows if field.wide else rows.copy())
+
+        return decode
+
+    def placed(self, field: Field, rows: np.ndarray) -> Any:
+        """`[count, row_bytes]` bytes, which nobody writes to again, as the field's array in this codec's place."""
+        values = typed(field, rows)
         if self._device is None:
             return values
         from trainer.client.devices import require_representable, to_device
 
         require_representable(field.name, values)
         return to_device(values, self._device)
+
+
+def on_host(array: Any, *, owned: bool) -> Any:
+    """What `np.asarray` later makes the array's present values of, on any thread. A device's copy starts now."""
+    if is_jax_array(array):
+        from trainer.client.devices import is_on_cpu, pin
+
+        return array if owned and is_on_cpu(array) else pin(array)
+    if owned:
+        return array
+    copy = empty_rows(1, array.nbytes).reshape(-1).view(array.dtype).reshape(array.shape)
+    np.copyto(copy, array)
+    return copy
+
+
+def compress(rows: np.ndarray) -> Frames:
+    return compress_rows(rows, _threads_for(rows.nbytes))
 
 
 def _decompress(frames: Frames, row_bytes: int) -> np.ndarray:
@@ -74,5 +95,5 @@ def in_parallel(work: Callable[[slice], object], count: int, row_bytes: int) -> 
     helpers = [_helpers.submit(take_turns) for _ in range(_threads_for(count * row_bytes) - 1)]
     take_turns()
     for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+        if not helper.cancel() and (error := helper.exception()):
+            raise detached(error)

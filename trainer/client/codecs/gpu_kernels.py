@@ -9,11 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 
+from store_server.protocol.schema import STORED_DTYPES
 from trainer.client.codecs.nvcomp import Job, Nvcomp
 
 
 def round_up(value: Any, multiple: int) -> Any:
     return value + -value % multiple
+
+
+def _carrier(dtype: str) -> str:
+    """A callback gets the address only of an array whose dtype NumPy has, so float8 and its kin go as their bits."""
+    return STORED_DTYPES[dtype]
+
+
+def _as(dtype: str, array: jax.Array) -> jax.Array:
+    return array if array.dtype == dtype else jax.lax.bitcast_convert_type(array, dtype)
 
 
 def _run(
@@ -55,9 +65,8 @@ def compress(nvcomp: Nvcomp, array: jax.Array, row_bytes: int, start: int, stop:
     source_alignment, target_alignment = nvcomp.alignments("Compress")
     stride = round_up(row_bytes, source_alignment)
     slot = round_up(nvcomp.largest_frame(row_bytes), max(target_alignment, 8))  # nvCOMP prefers more than it needs
-    rows = jnp.pad(
-        array.reshape(-1, row_bytes // itemsize)[start:stop], ((0, 0), (0, (stride - row_bytes) // itemsize))
-    )
+    rows = _as(_carrier(array.dtype.name), array).reshape(-1, row_bytes // itemsize)[start:stop]
+    rows = jnp.pad(rows, ((0, 0), (0, (stride - row_bytes) // itemsize)))
     index = jnp.arange(count)
     frames, tables, statuses = _run(
         nvcomp,
@@ -71,7 +80,7 @@ def compress(nvcomp: Nvcomp, array: jax.Array, row_bytes: int, start: int, stop:
 
 
 @partial(jax.jit, static_argnums=2)
-def pack(frames: jax.Array, sizes: jax.Array, capacity: int) -> jax.Array:
+def compact(frames: jax.Array, sizes: jax.Array, capacity: int) -> jax.Array:
     """Padded frames end to end, followed by filler up to `capacity` bytes."""
     sizes = sizes.astype(jnp.int32)
     # Where one frame ends and the next begins, the position in `frames` jumps over the padding.
@@ -81,7 +90,7 @@ def pack(frames: jax.Array, sizes: jax.Array, capacity: int) -> jax.Array:
 
 @partial(jax.jit, static_argnums=(0, 3, 4))
 def decompress(
-    nvcomp: Nvcomp, packed: jax.Array, spans: jax.Array, shape: tuple[int, ...], dtype: str
+    nvcomp: Nvcomp, frames: jax.Array, spans: jax.Array, shape: tuple[int, ...], dtype: str
 ) -> tuple[jax.Array, jax.Array]:
     """The frames at `spans` (`[2, count]` offsets and sizes) as `[count, *shape]`, and whether all came out whole."""
     itemsize, count = jnp.dtype(dtype).itemsize, spans.shape[1]
@@ -91,9 +100,10 @@ def decompress(
     rows, tables, statuses = _run(
         nvcomp,
         nvcomp.decompress,
-        packed,
-        jax.ShapeDtypeStruct((count, stride // itemsize), jnp.dtype(dtype)),
+        frames,
+        jax.ShapeDtypeStruct((count, stride // itemsize), _carrier(dtype)),
         [spans[0], spans[1], jnp.arange(count) * stride, room],
         nvcomp.scratch_bytes("Decompress", count, row_bytes),
     )
-    return rows[:, : row_bytes // itemsize].reshape(count, *shape), jnp.all((statuses == 0) & (tables[4] == room))
+    values = _as(dtype, rows[:, : row_bytes // itemsize].reshape(count, *shape))
+    return values, jnp.all((statuses == 0) & (tables[4] == room))
