@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 EXTRAS ?=
 ARGS ?=
 
-.PHONY: run test test-slow test-install lint bench bench-peers soak lock
+.PHONY: run test test-slow test-install lint bench bench-peers gpu-check soak lock
 
 run: .venv/installed-$(EXTRAS)
 	$(BIN)/spillway-train ppo --env Breakout-MinAtar --pack $(ARGS)
@@ -28,6 +28,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench .venv/installed-$(EXTRAS)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: .venv/installed-dev .venv/installed-cuda
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 # The peers have environments of their own: Reverb needs an old TensorFlow, and Python 3.11 or earlier.
 bench-peers: .cache/reverb/installed .cache/peers/installed

@@ -2,22 +2,54 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import tyro
 
-from benchmarks import feed, gpu, learning, memory, population, replay, report, scale, training
+from benchmarks import (
+    compiled,
+    feed,
+    flat_memory,
+    gpu,
+    host_work,
+    learning,
+    memory,
+    population,
+    replay,
+    report,
+    scale,
+    training,
+)
 from benchmarks.measure import Figure
 
-Part = Literal["feed", "training", "scale", "replay", "population", "learning", "gpu", "gpu-memory", "gpu-rehearsal"]
+Part = Literal[
+    "feed",
+    "training",
+    "host-work",
+    "flat-memory",
+    "scale",
+    "replay",
+    "population",
+    "learning",
+    "compiled",
+    "gpu",
+    "gpu-memory",
+    "gpu-rehearsal",
+    "gpu-training",
+    "gpu-by-length",
+    "gpu-past-the-card",
+    "gpu-feed",
+]
 
 
 def main(
-    only: tuple[Part, ...] = ("feed", "training", "scale", "replay", "population"),
+    only: tuple[Part, ...] = ("feed", "training", "host-work", "flat-memory", "scale", "replay", "population"),
     rounds: int = 5,
     out: Path = Path("runs/bench"),
+    rehearse: bool = False,
 ) -> None:
     """Measure Spillway beside its peers. Run nothing else on the machine meanwhile.
 
@@ -25,17 +57,25 @@ def main(
         only: The parts to run.
         rounds: Samples of each figure.
         out: The folder for results.json, results.md and results.png.
+        rehearse: Run the GPU's parts with a tiny task, on any device.
     """
     parts: dict[Part, Callable[[int], Iterable[Figure]]] = {
         "feed": feed.run,
         "training": training.run,
+        "host-work": host_work.run,
+        "flat-memory": flat_memory.run,
         "scale": scale.run,
         "replay": replay.run,
         "population": population.run,
         "learning": lambda _: learning.run(out / "learning.png"),
-        "gpu": gpu.run,
-        "gpu-memory": memory.run,
+        "compiled": partial(compiled.run, rehearse=rehearse),
+        "gpu": partial(gpu.run, rehearse=rehearse),
+        "gpu-memory": partial(memory.run, rehearse=rehearse),
         "gpu-rehearsal": lambda rounds: chain(gpu.run(rounds, rehearse=True), memory.run(rounds, rehearse=True)),
+        "gpu-training": partial(gpu.training, rehearse=rehearse),
+        "gpu-by-length": partial(memory.by_length, rehearse=rehearse),
+        "gpu-past-the-card": partial(memory.past_the_card, rehearse=rehearse),
+        "gpu-feed": partial(gpu.feed, rehearse=rehearse),
     }
     figures = []
     try:
@@ -43,9 +83,10 @@ def main(
             print(f"Measuring {part}", file=sys.stderr)
             for figure in parts[part](rounds):
                 figures.append(figure)
-    finally:  # a part that fails does not cost the figures before it
-        report.write(figures, out)
+                report.write(figures, out)  # so that whatever ends the run does not cost the figures before it
+    finally:
         print(report.tables(figures))
+    report.plot(figures, out / "results.png")
 
 
 if __name__ == "__main__":

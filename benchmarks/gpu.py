@@ -1,20 +1,34 @@
-"""Training speed and feed on an NVIDIA GPU."""
+"""Training speed and feed on an NVIDIA GPU. A rehearsal takes the same steps on a tiny task, on any device."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import Figure, Worker, in_turns, scratch, seconds, store_process
-from benchmarks.training import TRAINER, compare
+from benchmarks.measure import Figure, Worker, in_turns, ratio, scratch, seconds, store_process
+from benchmarks.training import labelled, rates_of, trainer, warm_up
 from benchmarks.workloads import path_of
+from store_server.protocol.schema import Field
 from trainer import Store
+from trainer.client.codecs import codec_of
 
-_CRAFTAX = {"env": "Craftax-Symbolic-v1"}
-_REHEARSAL = {"env": "Breakout-MinAtar", "num_envs": 16, "num_steps": 8}
+CRAFTAX: dict[str, Any] = {"env": "Craftax-Symbolic-v1"}
+REHEARSAL: dict[str, Any] = {"env": "Breakout-MinAtar", "num_envs": 16, "num_steps": 8}
+_ITERATIONS = 5
+
+
+def require_gpu(platform: str, rehearse: bool) -> None:
+    if platform != "gpu" and not rehearse:
+        raise RuntimeError("JAX has no GPU")
+
+
+def require_nvcomp(case: str, codec: str | None, rehearse: bool) -> None:
+    """Unpacked rows in a store are there to measure it."""
+    if case == "store" and codec != "nvcomp" and not rehearse:
+        raise RuntimeError("nvCOMP was not used; the warning above says why")
 
 
 class DeviceFeed:
@@ -26,15 +40,18 @@ class DeviceFeed:
 
         return jax.default_backend()
 
-    def load(self, workload: str) -> None:
-        """Four copies, to make a rollout's 65,536 rows."""
-        self._dataset = self._store.dataset(workload, max_steps=8)
-        with self._dataset.writer() as writer:
+    def load(self, workload: str, pack: bool) -> str:
+        """Four copies, to make a rollout's 65,536 rows. Gives the name of the codec that will read them."""
+        import jax
+
+        self._dataset = self._store.dataset(f"{workload}-{pack}", max_steps=8)
+        with self._dataset.writer(pack=pack) as writer:
             for _ in range(4):
                 writer.add(np.load(path_of(workload), "r"))
+        return codec_of(map(Field.from_json, self._dataset.info()["fields"]), jax.local_devices()[0]).name
 
     def gigabytes_a_second(self) -> float:
-        batches = self._dataset.minibatches(8192, epochs=8, device=self.platform())
+        batches = self._dataset.minibatches(8192, epochs=4, device=self.platform())
         sizes: list[int] = []
         elapsed = seconds(lambda: sizes.extend(batch.data.block_until_ready().nbytes for batch in batches))
         return sum(sizes) / elapsed / 1e9
@@ -43,23 +60,42 @@ class DeviceFeed:
         self._store.close()
 
 
-def run(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
-    """A rehearsal takes the same steps on a tiny task and on any device, to show that they work."""
-    settings: dict[str, Any] = _REHEARSAL if rehearse else _CRAFTAX
-    workloads = ["minatar"] if rehearse else ["craftax", "atari-breakout", "atari-ms-pacman"]
-    with scratch() as folder, store_process(folder) as (url, _):
-        with closing(Worker(f"{__name__}:DeviceFeed", url)) as feed:
-            if (platform := feed.call("platform")) != "gpu" and not rehearse:
-                raise RuntimeError("JAX has no GPU")
-            for workload in workloads:
-                feed.call("load", workload)
-                samples = in_turns({"": partial(feed.call, "gigabytes_a_second")}, rounds)[""]
-                yield Figure(f"Shuffled feed into {platform} memory", workload, "raw GB/s", samples)
+def feed(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
+    cases = [("minatar" if rehearse else "craftax", case) for case in ("store, packed", "store")]
+    if find_spec("ale_py") and not rehearse:
+        cases += [("atari-breakout", "store"), ("atari-ms-pacman", "store")]
+    with (
+        scratch() as folder,
+        store_process(folder) as (url, _),
+        closing(Worker(f"{__name__}:DeviceFeed", url)) as reader,
+    ):
+        require_gpu(platform := reader.call("platform"), rehearse)
+        for workload, case in cases:
+            require_nvcomp(case, codec := reader.call("load", workload, case != "store"), rehearse)
+            samples = in_turns({"": partial(reader.call, "gigabytes_a_second")}, rounds)[""]
+            yield Figure(f"Shuffled feed into {platform} memory, raw GB/s", labelled(case, codec), workload, samples)
 
-        with ExitStack() as stack:
-            workers = {
-                storage: stack.enter_context(closing(Worker(TRAINER, storage, url, json.dumps(settings))))
-                for storage in ("device", "store", "host")
-            }
-            table = f"PPO on {settings['env']}, {workers['store'].call('codec')} codec"
-            yield from compare(table, workers, 5, rounds)
+
+def training(
+    rounds: int, *, rehearse: bool = False, cases: Sequence[str] = ("store, packed", "store", "device, packed")
+) -> Iterator[Figure]:
+    """Each case takes turns with `device` alone, so that its figure is there before the next one starts."""
+    settings = REHEARSAL if rehearse else CRAFTAX
+    with scratch() as folder, store_process(folder) as (url, _), ExitStack() as stack:
+        on_device = stack.enter_context(closing(trainer("device", url, settings)))
+        require_gpu(platform := on_device.call("platform"), rehearse)
+        table = f"PPO on {settings['env']}, {platform}"
+        for case in cases:
+            with closing(trainer(case, url, settings)) as worker:
+                warm_up([on_device, worker])
+                require_nvcomp(case, codec := worker.call("codec"), rehearse)
+                rates, row = rates_of({"device": on_device, case: worker}, _ITERATIONS, rounds), labelled(case, codec)
+            yield Figure(table, row, "steps/s", rates[case])
+            yield Figure(table, row, "device, steps/s", rates["device"])
+            yield ratio(table, row, "relative to device", rates[case], rates["device"])
+
+
+def run(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
+    yield from training(rounds, rehearse=rehearse)
+    yield from feed(rounds, rehearse=rehearse)
+    yield from training(rounds, rehearse=rehearse, cases=("host, packed", "host"))  # last, since it is the slowest

@@ -68,8 +68,9 @@ def anonymous_megabytes(pid: int) -> float:
 
 
 def store_command(data: Path, port: int = 0) -> list[str]:
-    program = str(Path(sys.executable).with_name("spillway-store"))
-    return [program, "serve", "--data", str(data), "--port", str(port), "--log-level", "warning"]
+    """As a module, so that it also runs in a checkout that is not installed."""
+    program = [sys.executable, "-m", "store_server.cli"]
+    return [*program, "serve", "--data", str(data), "--port", str(port), "--log-level", "warning"]
 
 
 @contextmanager

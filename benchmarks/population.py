@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from benchmarks.measure import Figure, Worker, in_turns, ratio, scratch, store_process
-from benchmarks.training import TRAINER, warm_up
+from benchmarks.training import TRAINER, labelled, warm_up
 
 _STORAGES = "device", "store"
 _AGENTS = 1, 4, 16, 64, 256
@@ -31,7 +31,8 @@ def run(rounds: int) -> Iterator[Figure]:
             {case: partial(worker.call, "steps_a_second", max(1, 16 // case[1])) for case, worker in workers.items()},
             rounds,
         )
-    table = f"CartPole agents at once, {platform}"
+        codec = workers["store", 1].call("codec")
+    table = labelled(f"CartPole agents at once, {platform}", codec)
     for storage, agents in cases:
         yield Figure(table, str(agents), f"{storage}, agent-steps/s", rates[storage, agents])
         yield ratio(table, str(agents), f"{storage} / in turn", rates[storage, agents], rates["device", 1])

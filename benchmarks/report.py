@@ -4,7 +4,9 @@ import json
 import os
 import platform
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +16,10 @@ from benchmarks.feed import FEED, INGEST, OURS
 from benchmarks.measure import Figure
 
 
+@cache
 def _machine() -> dict[str, object]:
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
-    versions = {name: version(name) for name in ("jax", "numpy", "pyarrow", "tensorstore")}
+    versions = {name: version(name) for name in ("jax", "numpy", "pyarrow", "tensorstore") if find_spec(name)}
     return {"cpu": cpu, "cores": len(os.sched_getaffinity(0)), "python": platform.python_version()} | versions
 
 
@@ -51,8 +54,10 @@ def tables(figures: list[Figure]) -> str:
     return "\n".join(lines)
 
 
-def _plot(figures: list[Figure], path: Path) -> None:
-    grids = _grids(figures)
+def plot(figures: list[Figure], path: Path) -> None:
+    """The feed and the ingest, if they were measured."""
+    if FEED not in (grids := _grids(figures)):
+        return
     picture = Picture(figsize=(10, 6), layout="constrained")
     names = grids[FEED][0]
     for axes, table in zip(picture.subplots(2), (FEED, INGEST), strict=True):
@@ -84,5 +89,3 @@ def write(figures: list[Figure], out: Path) -> None:
     described = [asdict(figure) | {"median": figure.median} for figure in figures]
     (out / "results.json").write_text(json.dumps({"machine": _machine(), "figures": described}, indent=1) + "\n")
     (out / "results.md").write_text(tables(figures))
-    if any(figure.table == FEED for figure in figures):
-        _plot(figures, out / "results.png")

@@ -7,13 +7,16 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
+import httpx
 import jax
 
 from benchmarks.measure import seconds
-from trainer import Retention, Store
-from trainer.client.codecs import codec_for
+from store_server.protocol.schema import Field
+from trainer import Dataset, Retention, Store
+from trainer.client.codecs import codec_of
 from trainer.envs import make_envs
 from trainer.ppo.algorithm import Ppo
+from trainer.runs.packing import first_observations
 from trainer.settings.ppo import PpoConfig
 
 
@@ -22,9 +25,11 @@ class Trainer:
         given: dict[str, Any] = json.loads(settings)
         config = self._config = PpoConfig.of(**given)
         self._resources = ExitStack()
+        self._dataset: Dataset | None = None
+        self._url = url
         if storage == "store":
             store = self._resources.enter_context(Store(url))
-            storage = store.dataset(f"ppo-{os.getpid()}", retention=Retention(iterations=2))
+            storage = self._dataset = store.dataset(f"ppo-{os.getpid()}", retention=Retention(iterations=2))
             self._resources.callback(storage.delete)
         self._ppo = Ppo(config, make_envs(config.env, config.num_envs), storage)
         self._state, self._iterations = self._ppo.init(), 0
@@ -50,18 +55,30 @@ class Trainer:
         """JAX's figures for the device after some iterations, whether those ran out of its memory, and the plan."""
         ran_out = False
         try:
-            self.steps_a_second(iterations)
+            for _ in range(iterations):
+                self._iterate()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             ran_out = True
-        return (jax.local_devices()[0].memory_stats() or {}) | {"ran_out": ran_out} | asdict(self._ppo.planned)
+        found = (jax.local_devices()[0].memory_stats() or {}) | {"ran_out": ran_out, "codec": self.codec()}
+        packing = first_observations(self._config.env) if self._config.pack and not ran_out else None
+        return found | asdict(self._ppo.plan(packing=packing))
+
+    def compression_of_observations(self) -> float:
+        assert self._dataset
+        statistics = httpx.get(f"{self._url}/v1/datasets/{self._dataset.name}/statistics?fields=obs", trust_env=False)
+        (obs,) = statistics.raise_for_status().json()["fields"]
+        return obs["raw_bytes"] / obs["stored_bytes"]
 
     def platform(self) -> str:
         return jax.default_backend()
 
-    def codec(self) -> str:
-        return codec_for(jax.local_devices()[0]).name
+    def codec(self) -> str | None:
+        """That of the rows stored so far, if there is a store."""
+        if not self._dataset:
+            return None
+        return codec_of(map(Field.from_json, self._dataset.info()["fields"] or ()), jax.local_devices()[0]).name
 
     def close(self) -> None:
         self._resources.close()

@@ -50,3 +50,7 @@ def _showing_variables(options: Any) -> type:
     return make_dataclass(
         options.__name__, described, bases=(options,), namespace={"__doc__": options.__doc__}, frozen=True
     )
+
+
+if __name__ == "__main__":
+    main()

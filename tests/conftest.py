@@ -21,6 +21,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many child pro
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the GPU's tests if there is none")
+
+
 def pytest_configure(config):
     """Workers and child trainers share what they compile, for this run only."""
     if not hasattr(config, "workerinput"):
@@ -81,10 +85,12 @@ def proxy(server):
 
 
 @pytest.fixture(scope="session")
-def gpu():
+def gpu(pytestconfig):
     import jax
 
     try:
         return jax.local_devices(backend="cuda")[0]
     except RuntimeError:
+        if pytestconfig.getoption("require_gpu"):
+            raise
         pytest.skip("JAX has no NVIDIA GPU")

@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 
 BIN = Path(sys.executable).parent
+STORE = [sys.executable, "-m", "store_server.cli"]  # the GPU's tests also run in a checkout that is not installed
 
 
 class Server:
@@ -23,7 +24,7 @@ class Server:
         self.process = subprocess.Popen(
             [
                 *self._wrapper,
-                BIN / "spillway-store",
+                *STORE,
                 "serve",
                 "--data",
                 self.data,

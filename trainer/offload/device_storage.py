@@ -49,7 +49,7 @@ class DeviceStorage:
                 name: one for name, one in self._survey.settle(arrays).items() if is_held_exactly(one.dtype)
             }
             self._whole = _room_for_all(tuple(self._packings.items()), outputs.layout.length, arrays)
-        self._whole, fits = _put(tuple(self._packings.items()), self._whole, arrays, self._steps)
+        self._whole, fits = put_segment(tuple(self._packings.items()), self._whole, arrays, self._steps)
         self._save_misfits()  # of the segment before, so that the device has this one to work on meanwhile
         self._unchecked = self._steps, fits, {name: arrays[name] for name in fits}
         self._steps += len(next(iter(arrays.values())))
@@ -97,7 +97,7 @@ def _room_for_all(packings: ByName, length: int, segment: Arrays) -> Arrays:
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _put(packings: ByName, whole: Arrays, segment: Arrays, first_step: int) -> tuple[Arrays, Arrays]:
+def put_segment(packings: ByName, whole: Arrays, segment: Arrays, first_step: int) -> tuple[Arrays, Arrays]:
     stored, fits = _packed(packings, segment)
     return {name: _put_rows(whole[name], leaf, first_step) for name, leaf in stored.items()}, fits
 

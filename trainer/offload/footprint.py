@@ -18,8 +18,6 @@ _BYTES_A_POSITION = 24  # in each epoch: itself, its targets, and the sorting th
 _SEGMENTS_ALIVE = 2  # one is computed while the one before leaves
 _GROUPS_ALIVE = 3  # of minibatches: the device works on one, the next is dispatched, and a third is decoded
 _PACKING_SCRATCH = 0.25  # of what is packed
-# nvCOMP's own answers. It gives those for compressing only on a GPU.
-_ENCODE_SCRATCH, _DECODE_SCRATCH_A_ROW, _SCRATCH_A_BYTE = 2**29, 6940, 3
 
 
 @dataclass(frozen=True)
@@ -64,15 +62,16 @@ class Footprint:
     def collecting(self, segment_steps: int, compressed: bool) -> int:
         rows, by_nvcomp = segment_steps * self.layout.width, self._by_nvcomp(self.fields) if compressed else []
         frames = rows * sum(field.row_bytes for field in by_nvcomp)  # each row's has room for the whole row
-        scratch = max((_scratch(_ENCODE_SCRATCH, 0, rows, field) for field in by_nvcomp), default=0)
-        return self._throughout + self._stepping + self._segments(segment_steps) + frames + scratch
+        scratch = max((_scratch("Compress", rows, field) for field in by_nvcomp), default=0)
+        encoding = segment_steps * self.layout.num_envs * self.row + frames + scratch
+        return self._throughout + max(self._stepping + self._segments(segment_steps), encoding)
 
     def learning(self, micro_batch_size: int, compressed: bool) -> int:
         by_nvcomp, size = self._by_nvcomp(self._away_fields) if compressed else [], micro_batch_size * self.agents
         at_most = rows_a_piece(self._away_fields, bool(by_nvcomp), leave_packed=True)
         rows = size * max(1, min(at_most, self.epochs * self.layout.length * self.layout.width) // size)
         groups = _GROUPS_ALIVE * rows * self.stored_away_row // self.agents
-        scratch = max((_scratch(0, _DECODE_SCRATCH_A_ROW, rows, field) for field in by_nvcomp), default=0)
+        scratch = max((_scratch("Decompress", rows, field) for field in by_nvcomp), default=0)
         # A minibatch is copied out of its group, unless it is the whole group as it is.
         is_copied = rows > size or self.stored_away_row < self.away_row
         working = micro_batch_size * (is_copied * self.away_row + self.activations_row)
@@ -108,12 +107,12 @@ class Footprint:
         return [field for field in fields if field.wide and not field.packing]
 
 
-def _scratch(fixed: int, a_row: int, rows: int, field: Field) -> int:
+def _scratch(direction: str, rows: int, field: Field) -> int:
     """For the largest call that the codec makes of these rows."""
     if not limits.suits_nvcomp(rows, field.row_bytes):
         return 0
     rows = -(-rows // -(-rows * field.row_bytes // limits.SLICE_BYTES))
-    return min(fixed + rows * (a_row + _SCRATCH_A_BYTE * field.row_bytes), limits.MOST_SCRATCH_BYTES)
+    return min(limits.expected_scratch(direction, rows, field.row_bytes), limits.MOST_SCRATCH_BYTES)
 
 
 def activation_bytes(loss: Any, minibatch: Any) -> int:
