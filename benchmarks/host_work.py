@@ -1,8 +1,9 @@
 """The CPU time that the host spends on one packed Craftax iteration, which a GPU would have to wait for."""
 
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _FLAGS = "terminated", "truncated"
 
 
 class Replayer:
-    """The trainer's traffic, with recorded observations for an env and a sum for a network."""
+    """The trainer's traffic, with recorded observations for an env and no network."""
 
     def __init__(self, url: str, store_pid: str) -> None:
         import jax
@@ -30,11 +31,20 @@ class Replayer:
         recorded = np.load(path_of("craftax"))
         self._obs = jax.device_put(recorded.reshape(-1, _ENVS, recorded.shape[-1]))
         self._store, self._random = psutil.Process(int(store_pid)), np.random.default_rng(0)
+        self._device_threads: set[int] = set()
+
+    def warm_up(self) -> None:
+        """The threads that are then left, and that are not Python's, are XLA's."""
+        self.milliseconds()
+        time.sleep(1)  # for Python's short-lived threads to end
+        pythons = {thread.native_id for thread in threading.enumerate()}
+        self._device_threads = {thread.id for thread in psutil.Process().threads()} - pythons
 
     def _clocks(self) -> np.ndarray:
         """Seconds so far: the client's without XLA's threads, the store's, and those of the store's event loop."""
         client = psutil.Process()
-        device = sum(sum(one[1:]) for one in client.threads() if _name_of_thread(one.id).startswith("tf_"))
+        lasting = {one.id: sum(one[1:]) for one in client.threads()}
+        device = sum(seconds for thread, seconds in lasting.items() if thread in self._device_threads)
         (loop,) = (sum(one[1:]) for one in self._store.threads() if one.id == self._store.pid)
         return np.array([sum(client.cpu_times()[:2]) - device, sum(self._store.cpu_times()[:2]), loop])
 
@@ -63,23 +73,17 @@ class Replayer:
         self._resources.close()
 
 
-def _name_of_thread(thread: int) -> str:
-    try:
-        return Path(f"/proc/self/task/{thread}/comm").read_text()
-    except (FileNotFoundError, ProcessLookupError):  # it has just ended, so it was not one of XLA's
-        return ""
-
-
-def _step(recorded: Any, time: Any, _: None) -> tuple[Any, dict[str, Any]]:
+def _step(recorded: Any, step: Any, _: None) -> tuple[Any, dict[str, Any]]:
     import jax
 
-    noise = jax.random.normal(jax.random.key(time), (len(_SCALARS), _ENVS))
+    noise = jax.random.normal(jax.random.key(step), (len(_SCALARS), _ENVS))
     scalars = dict(zip(_SCALARS, noise, strict=True)) | dict.fromkeys(_FLAGS, noise[0] > 2)
-    return time + 1, {"obs": recorded[time % len(recorded)]} | scalars
+    return step + 1, {"obs": recorded[step % len(recorded)]} | scalars
 
 
 def _learn(total: Any, minibatch: dict[str, Any]) -> tuple[Any, None]:
-    return total + minibatch["obs"].sum(), None
+    """Next to nothing, since here the device's work would share the host's cores and caches."""
+    return total + minibatch["obs"][0, 0], None
 
 
 def run(rounds: int) -> Iterator[Figure]:
@@ -88,7 +92,8 @@ def run(rounds: int) -> Iterator[Figure]:
         store_process(folder) as (url, pid),
         closing(Worker(f"{__name__}:Replayer", url, pid)) as replayer,
     ):
-        samples = np.array([replayer.call("milliseconds") for _ in range(rounds + 1)])[1:]
+        replayer.call("warm_up")
+        samples = np.array([replayer.call("milliseconds") for _ in range(rounds)])
     table = "Host work for a packed Craftax iteration, core-ms"
     for row, spent in (("writing", samples[:, 0]), ("reading", samples[:, 1]), ("both", samples.sum(axis=1))):
         client, store, loop = spent.T

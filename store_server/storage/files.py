@@ -2,11 +2,15 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+from store_server.protocol.errors import detached
 from store_server.protocol.message import Buffer
+
+_syncers = ThreadPoolExecutor(16, thread_name_prefix="spillway-sync")
 
 
 def sync(path: Path) -> None:
@@ -16,6 +20,19 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_all(paths: Sequence[Path]) -> None:
+    """Side by side, so that they share the disk's flushes. A failure is raised only once all have ended."""
+    others = [_syncers.submit(sync, path) for path in paths[1:]]
+    try:
+        for path in paths[:1]:
+            sync(path)
+    finally:
+        wait(others)
+    for other in others:
+        if error := other.exception():
+            raise detached(error)
 
 
 @contextmanager
@@ -29,8 +46,7 @@ def staged(scratch: Path, contents: Iterable[Iterable[Buffer]], *, durable: bool
                 file.writelines(parts)
         if durable:
             # Only after all are written, so that one journal commit covers them.
-            for path in paths:
-                sync(path)
+            sync_all(paths)
         yield paths
     finally:
         for path in paths:

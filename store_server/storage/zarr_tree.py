@@ -48,8 +48,7 @@ class ZarrTree:
     def place_shards(self, staged: dict[str, Path], segment: int) -> None:
         """Move synced files, by field name, to their final names for good."""
         targets = [staged[field.name].replace(self.shard_path(field, segment)) for field in self.sharded_fields]
-        for target in targets:
-            files.sync(target.parent)
+        files.sync_all([target.parent for target in targets])
 
     def remove_shards(self, segment: int) -> None:
         for field in self.sharded_fields:

@@ -34,9 +34,9 @@ def read_epochs(
     ask: Callable[[dict[str, int]], list[Column]],
     assembler: Assembler,
 ) -> Iterator[Batch]:
-    length, row_bytes = assembler.length or 1, sum(field.row_bytes for field in fields)
+    length = assembler.length or 1
     a_piece = minibatches_a_piece(share.size * length, fields, device)
-    a_request = pieces_a_request(a_piece * share.size * length, row_bytes, compression_ratio)
+    a_request = pieces_a_request(a_piece * share.size * length, fields, compression_ratio)
     pieces = range(0, share.minibatch_count, a_piece)
     requests = ([(epoch, index) for index in run] for epoch in range(epochs) for run in in_runs(pieces, a_request))
 

@@ -78,8 +78,7 @@ def pack(packing: Packing, array: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The packed rows of `[..., *packing.shape]`, and which of them fit. The others are left blank."""
     leading = array.shape[: array.ndim - len(packing.shape)]
     patterns = patterns_of(packing, array)
-    codes, is_odd = _classify(packing, patterns)
-    is_odd_word = _in_lanes(packing, is_odd).any(axis=-1)
+    codes, is_odd_word = _classify(packing, patterns)
     odd_so_far = jnp.cumsum(is_odd_word, axis=1, dtype=jnp.int32) if packing.spare else None
     fits = ~is_odd_word.any(axis=1) if odd_so_far is None else odd_so_far[:, -1] <= packing.spare
     parts = [_join(packing, codes)]
@@ -119,28 +118,32 @@ def _decode(packing: Packing, codes: jax.Array) -> jax.Array:
 
 
 def _classify(packing: Packing, patterns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each value's code, which is 0 if it is odd, and whether it is odd. Both are uint8."""
+    """Each value's code, `_in_lanes` and 0 if the value is odd, and whether each word has an odd value."""
     if packing.bits == 1:
         codes = (patterns == packing.patterns[1]).astype(jnp.uint8)
     else:
         numbers = bitcast_convert_type(patterns, packing.value_dtype).astype(jnp.int32)
         codes = (numbers & 2**packing.bits - 1).astype(jnp.uint8)
     is_odd = _decode(packing, codes) != patterns
-    return jnp.where(is_odd, 0, codes), is_odd.astype(jnp.uint8)
+    if packing.bits == 8:
+        return _in_lanes(packing, jnp.where(is_odd, 0, codes)), _in_lanes(packing, is_odd).any(axis=-1)
+    # XLA writes these bytes to memory, so a shorter code shares its byte with the flag.
+    lanes = _in_lanes(packing, jnp.where(is_odd, 0x80, codes))
+    return lanes & np.uint32(0x7F7F7F7F), (lanes & np.uint32(0x80808080)).any(axis=-1)
 
 
 def _in_lanes(packing: Packing, small: jax.Array) -> jax.Array:
     """A byte for each value as uint32 `[count, words, 8]`. Four at a time is several times faster on a CPU."""
-    padded = jnp.pad(small, ((0, 0), (0, -packing.values % WORD)))
+    padded = jnp.pad(small.astype(jnp.uint8), ((0, 0), (0, -packing.values % WORD)))
     return bitcast_convert_type(padded.reshape(len(small), packing.words, WORD // 4, 4), jnp.uint32)
 
 
-def _join(packing: Packing, codes: jax.Array) -> jax.Array:
-    """A byte for each code as a stream of bits, the first code lowest."""
-    bits, lanes = packing.bits, _in_lanes(packing, codes)
+def _join(packing: Packing, lanes: jax.Array) -> jax.Array:
+    """Codes `_in_lanes` as a stream of bits, the first code lowest."""
+    bits = packing.bits
     closed_up = sum((lanes >> 8 * place & 0xFF) << bits * place for place in range(4))
     shifts = np.arange(0, 32, 4 * bits, dtype=np.uint32)
-    return (jnp.reshape(closed_up, (len(codes), -1, len(shifts))) << shifts).sum(axis=-1, dtype=jnp.uint32)
+    return (jnp.reshape(closed_up, (len(lanes), -1, len(shifts))) << shifts).sum(axis=-1, dtype=jnp.uint32)
 
 
 def _spare_words(packing: Packing, patterns: jax.Array, odd_so_far: jax.Array) -> list[jax.Array]:

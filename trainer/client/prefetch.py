@@ -21,6 +21,7 @@ _DECODED_AT_ONCE = 2**24
 _RAW_BYTES_A_PIECE = 9 * 2**25  # just over a call to nvCOMP of Craftax rows
 _WIRE_BYTES_A_REQUEST = 2**22
 _RAW_BYTES_A_REQUEST = 2**28  # for data that compress extremely well, to stay far inside the store's limits
+_LARGER_IF_PACKED = 5  # such rows are used up faster, and are never whole in the store
 _ROWS_A_REQUEST = 2**16
 
 
@@ -36,9 +37,11 @@ def rows_a_piece(fields: Sequence[Field], by_nvcomp: bool, leave_packed: bool) -
     return min(wanted, _RAW_BYTES_A_PIECE // raw_bytes, _ROWS_A_REQUEST)
 
 
-def pieces_a_request(piece_rows: int, row_bytes: int, compression_ratio: float) -> int:
+def pieces_a_request(piece_rows: int, fields: Sequence[Field], compression_ratio: float) -> int:
     """Compressed pieces travel together, since a round trip would cost more than their bytes."""
-    raw_bytes = min(int(_WIRE_BYTES_A_REQUEST * compression_ratio), _RAW_BYTES_A_REQUEST)
+    row_bytes = sum(field.row_bytes for field in fields)
+    times = _LARGER_IF_PACKED if any(field.packing for field in fields) else 1
+    raw_bytes = times * min(int(_WIRE_BYTES_A_REQUEST * compression_ratio), _RAW_BYTES_A_REQUEST)
     return max(1, min(raw_bytes // max(piece_rows * row_bytes, 1), _ROWS_A_REQUEST // piece_rows))
 
 

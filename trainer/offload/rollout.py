@@ -177,9 +177,8 @@ class Rollout:
             return
         storage, size = away.storage, positions.size // total  # over all agents
         fields = [storage.fields[name] for name in away.names]
-        row_bytes = sum(field.row_bytes for field in fields)
         count = largest_divisor(total, minibatches_a_piece(size, fields, away.device, leave_packed=True))
-        a_request = pieces_a_request(count * size, row_bytes, storage.compression_ratio)
+        a_request = pieces_a_request(count * size, fields, storage.compression_ratio)
         # As [groups, agents, rows of a group], the order in which `_for_each_agent` expects them.
         on_host = np.asarray(positions).reshape(layout.population or 1, total // count, -1).swapaxes(0, 1)
         first_envs = layout.num_envs * np.arange(layout.population or 1)[:, None]
