@@ -16,7 +16,7 @@ from trainer.settings.loading import load
 from trainer.settings.ppo import PpoConfig
 
 DOCS = ROOT / "docs"
-PAGES_WITH_PYTHON = "client", "environments", "format", "monitoring", "planning", "replay"
+PAGES_WITH_PYTHON = "client", "environments", "format", "monitoring", "packing", "planning", "replay"
 SCRIPTS = [DOCS / "examples" / f"ppo_{name}.py" for name in ("before", "after")]
 
 

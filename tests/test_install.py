@@ -57,11 +57,22 @@ def test_the_actors_profile_has_valid_commands(monkeypatch, service, kind):
     assert (name, described["profiles"], load(kind, flags, name).dataset) == (service, ["actors"], "actors")
 
 
+def test_the_gpu_file_gives_every_trainer_the_card_and_what_it_needs_for_it():
+    services = yaml.safe_load((ROOT / "docker-compose.gpu.yml").read_text())["services"]
+    assert services.keys() == COMPOSE["services"].keys() - {"store"}
+    for service in services.values():
+        assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+        assert "cuda" in service["build"]["args"]["EXTRAS"]
+
+
 def test_compose_accepts_the_file():
     for command in (["docker", "compose"], ["docker-compose"]):
         if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:
             services = subprocess.check_output([*command, "--profile", "*", "config", "--services"], cwd=ROOT)
             assert set(services.split()) == {b"store", b"trainer", b"learner", b"actor"}
+            files = "-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml"
+            merged = yaml.safe_load(subprocess.check_output([*command, *files, "--profile", "*", "config"], cwd=ROOT))
+            assert merged["services"]["actor"]["deploy"].keys() >= {"replicas", "resources"}
             return
     pytest.skip("Docker Compose is not installed")
 

@@ -1,4 +1,4 @@
-# Built from the repository's root. Pass --build-arg EXTRAS=[cuda] for an NVIDIA GPU.
+# Built from the repository's root. EXTRAS is pip's, such as [cuda,craftax].
 FROM python:3.12-slim
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -9,6 +9,10 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY store_server store_server
 COPY trainer trainer
 RUN pip install --constraint constraints.txt ".${EXTRAS}"
+# Craftax saves its textures inside its own package at their first use, where the user below may not write.
+RUN case "$EXTRAS" in *craftax*) for game in craftax craftax_classic; do \
+      JAX_PLATFORMS=cpu python -c "from craftax.$game.constants import load_all_textures; load_all_textures()" || exit; \
+    done; esac
 
 RUN useradd --uid 10001 --create-home spillway && install --directory --owner spillway /home/spillway/runs
 USER spillway

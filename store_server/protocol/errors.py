@@ -1,6 +1,5 @@
 """One exception tree for both sides of the wire: the store raises these, and the client raises them again."""
 
-import copy
 import math
 from typing import Any, ClassVar, TypeVar
 
@@ -117,7 +116,9 @@ def detached(error: Error) -> Error:
 
     A traceback holds its frames' arrays. If a frame can also reach the error, only the cycle collector frees them.
     """
-    return copy.copy(error)
+    copy = type(error).__new__(type(error), *error.args)  # not through __init__, whose arguments are its own affair
+    copy.args, copy.__dict__ = error.args, dict(vars(error))
+    return copy
 
 
 def require_number(name: str, value: Any, most: float = math.inf) -> float:

@@ -20,7 +20,7 @@ from store_server.storage.reader import CacheBudget
 from store_server.storage.records import Declaration, Fence, Origin, Segment, Settings
 from store_server.storage.space import Space
 
-_PUBLISH_SECONDS = 0.5
+_PUBLISH_SECONDS = 0.25
 
 
 class DataDirectory:

@@ -171,7 +171,9 @@ def test_functions_defined_in_the_loop_are_warned_of_once_each(caplog):
     def steady(scale, carry, _):
         return carry, jnp.full(ENVS, scale)
 
+    twins = [lambda carry, _: (carry, jnp.ones(ENVS)) for _ in range(2)]  # one code, but neither is ever new again
     for scale in range(5):
+        offload.scan(twins[scale % 2], None, length=STEPS, storage="host")
 
         def fresh(carry, minibatch):
             return carry, None

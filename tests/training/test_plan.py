@@ -77,7 +77,7 @@ def test_the_plan_says_what_packing_would_save():
     assert (plain["packed_bytes"], packed["packed_bytes"]) == (None, 8192 * 2048 * (52 + 22))
     assert (plain["storage"], plain["with_pack"]["storage"], packed["storage"]) == ("store", "device", "device")
     assert plain["micro_batch_size"] == packed["micro_batch_size"]
-    assert "--pack would make it 22x smaller, 1.2 GB, with the same result. Then --storage device --pack" in command(
+    assert "--pack would make it 22x smaller, 1.2 GB, with the same result.\nThen --storage device --pack" in command(
         "plan", *sizes
     )
     assert "--pack" not in command("plan", "--env", "CartPole-v1")

@@ -1,5 +1,6 @@
 """Reading ahead: several requests in flight, decoding just in time, results in order."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from store_server.protocol.message import Column
 from store_server.protocol.schema import Field
 from trainer.client.codecs import codec_of
-from trainer.client.codecs.limits import ROWS_A_CALL
+from trainer.client.codecs.limits import rows_a_call
 
 Request = TypeVar("Request", bound=Sequence[object])
 Fetched = TypeVar("Fetched")
@@ -27,13 +28,17 @@ _ROWS_A_REQUEST = 2**16
 
 def minibatches_a_piece(size: int, fields: Sequence[Field], device: Any, *, leave_packed: bool = False) -> int:
     """A piece is decoded in one go. Small minibatches share one, since a hand-over would cost more than they do."""
-    return max(1, rows_a_piece(fields, codec_of(fields, device).name == "nvcomp", leave_packed) // size)
+    nvcomp_room = None
+    if codec_of(fields, device).name == "nvcomp":
+        nvcomp_room = (device.memory_stats() or {}).get("bytes_limit", sys.maxsize)
+    return max(1, rows_a_piece(fields, nvcomp_room, leave_packed) // size)
 
 
-def rows_a_piece(fields: Sequence[Field], by_nvcomp: bool, leave_packed: bool) -> int:
+def rows_a_piece(fields: Sequence[Field], nvcomp_room: int | None, leave_packed: bool) -> int:
+    """`nvcomp_room` is the device's memory if nvCOMP decodes the rows, and else None."""
     raw_bytes = max(1, sum(field.row_bytes for field in fields))
     decoded_bytes = max(1, sum(field.stored_row_bytes for field in fields)) if leave_packed else raw_bytes
-    wanted = max(_DECODED_AT_ONCE // decoded_bytes, ROWS_A_CALL if by_nvcomp else 0)
+    wanted = max(_DECODED_AT_ONCE // decoded_bytes, rows_a_call(raw_bytes, nvcomp_room) if nvcomp_room else 0)
     return min(wanted, _RAW_BYTES_A_PIECE // raw_bytes, _ROWS_A_REQUEST)
 
 

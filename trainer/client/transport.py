@@ -130,7 +130,7 @@ class Transport:
                 if status not in _RETRIED_STATUSES:
                     raise detached(cause)
             except (OSError, http.client.HTTPException, ChecksumError) as error:
-                cause = error.with_traceback(None)  # which would tie the body to this frame in a cycle
+                cause = detached(error)
                 self._drop_idle()  # they have probably gone the same way
             if isinstance(cause, TimeoutError):
                 patience = max(patience, deadline - time.monotonic())  # in case the store is only slow

@@ -1,7 +1,8 @@
 """Warnings about calls that work, but that lose what offloading is for."""
 
 import logging
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -20,9 +21,9 @@ _LEAST_HEAVY_FIELD, _LEAST_HEAVY_TOTAL = 16, 256  # bytes a row; a few kept scal
 
 @dataclass
 class _Streak:
-    """Of calls that each brought the same code as another function."""
+    """Of calls that each brought the same code as a function that had not been seen."""
 
-    identity: int | None = None
+    seen: deque[int] = field(default_factory=lambda: deque(maxlen=256))
     length: int = 0
 
 
@@ -39,8 +40,11 @@ def note_function(function: Any, caller: str) -> None:
     if (code := _code_of(function)) is None:
         return
     streak, identity = _streaks.setdefault(code, _Streak()), hash(function.func)
-    streak.length = 0 if identity == streak.identity else streak.length + 1
-    streak.identity = identity
+    if identity in streak.seen:
+        streak.length = 0
+        return
+    streak.seen.append(identity)
+    streak.length += 1
     if streak.length == _NEW_FUNCTIONS_IN_A_ROW:
         once(
             f"{caller} compiles {code.co_name} ({code.co_filename}, line {code.co_firstlineno}) again at every call, "

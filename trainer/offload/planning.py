@@ -88,6 +88,7 @@ def plan(
     learn = None if loss is None else as_argument(loss)
     plain = Footprint(
         layout=layout,
+        device_memory=memory,
         epochs=require_int("epochs", epochs, 1),
         fields=outputs.fields,
         kept=set(outputs.kept),

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 
-from trainer.client.codecs.limits import ROWS_A_CALL, SLICE_BYTES
+from trainer.client.codecs.limits import rows_a_call
 
-_SEGMENTS_A_DEVICE = 32
 _LEAST_SEGMENT_BYTES = 2**23  # a smaller segment costs more to sync than to compress
 _MOST_SEGMENT_BYTES = 2**28
 _SEGMENTS_A_ROLLOUT = 4  # enough that most of the uploading hides behind stepping
@@ -31,8 +30,8 @@ def accelerator_memory() -> int | None:
 def default_segment_steps(length: int, width: int, row_bytes: int, device_memory: int | None) -> int:
     step_bytes = max(width * row_bytes, 1)
     wanted = min(max(length * step_bytes // _SEGMENTS_A_ROLLOUT, _LEAST_SEGMENT_BYTES), _MOST_SEGMENT_BYTES)
-    if device_memory:  # nvCOMP's speed follows the number of rows
-        wanted = max(wanted, min(ROWS_A_CALL * row_bytes, device_memory // _SEGMENTS_A_DEVICE, SLICE_BYTES))
+    if device_memory:
+        wanted = max(wanted, rows_a_call(row_bytes, device_memory) * row_bytes)
     steps = max(1, min(length, wanted // step_bytes))
     even = largest_divisor(length, steps)
     return even if 2 * even >= steps else steps

@@ -121,7 +121,7 @@ def _summary(run: Run, state: Any) -> dict[str, Any]:
 def _latest_observations(run: Run, state: Any) -> Any:
     if state.actor is None:  # other processes did the acting
         assert run.dataset
-        last = run.dataset.segments()[-1]
-        return run.dataset.gather(last["first_row"] + np.arange(last["envs"]), fields="obs").data
+        latest = run.dataset.segments()[-1:]
+        return [run.dataset.gather(one["first_row"] + np.arange(one["envs"]), fields="obs").data for one in latest]
     leading = 2 if len(run.config.agents) > 1 else 1
     return jax.tree.map(lambda obs: np.asarray(obs).reshape(-1, *obs.shape[leading:]), state.actor.obs)

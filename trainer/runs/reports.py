@@ -94,7 +94,7 @@ def _about_packing(config: PpoConfig, planned: "Plan", packed: "Plan") -> str:
         f"{decimal(packed.packed_bytes)}, with the same result."
     )
     if packed.fits and (packed.storage != planned.storage or not planned.fits):
-        said += f" Then {_flags(packed)} would need about {decimal(packed.peak_bytes[packed.storage])}."
+        said += f"\nThen {_flags(packed)} would need about {decimal(packed.peak_bytes[packed.storage])}."
     return said
 
 

@@ -1,11 +1,17 @@
 """The sizes of the calls that nvCOMP is given. The codec keeps to them, and plans count on them."""
 
-ROWS_A_CALL = 8192  # it works on rows side by side, and fewer leave most of an H100 idle
 SLICE_BYTES = 2**29  # offsets within a call are 32-bit
 MOST_SCRATCH_BYTES = 2**31
 
+_ROWS_A_CALL = 8192  # it works on rows side by side, so its speed follows their number
+_CALLS_A_DEVICE = 32  # with its scratch and the rows around it, a call needs about six times its own size
 _LARGEST_ROW = 2**24  # its own limit
 _FEW_ROWS, _LARGE_ROW = 256, 2**16
+
+
+def rows_a_call(row_bytes: int, device_memory: int) -> int:
+    """How many rows it is worth gathering for one call, memory allowing."""
+    return min(_ROWS_A_CALL, min(device_memory // _CALLS_A_DEVICE, SLICE_BYTES) // max(row_bytes, 1))
 
 
 def suits_nvcomp(count: int, row_bytes: int) -> bool:
