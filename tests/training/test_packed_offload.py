@@ -42,6 +42,17 @@ def test_rows_that_do_not_fit_come_back_unchanged(storage):
         assert [name for name, one in rollout._away.storage.fields.items() if one.packing] == ["counts", "grid", "view"]
 
 
+@pytest.mark.parametrize(("pack", "steps"), [(False, [32] * 4), (True, [128])])
+def test_a_small_rollout_is_one_segment_only_if_it_is_packed(dataset, pack, steps):
+    def blank(carry, _):
+        return carry, jnp.zeros((64, 1024))
+
+    _, rollout = offload.scan(blank, None, length=128, storage=dataset, pack=pack)
+    next(rollout.minibatches([[0]]))
+    assert [segment["steps"] for segment in dataset.segments()] == steps
+    assert offload.plan(blank, None, length=128, pack=pack).segment_steps == steps[0]
+
+
 def test_a_population_is_packed_too(storage):
     xs, positions = jax.tree.map(lambda x: np.stack([x, x[:, ::-1]]), XS), np.stack([POSITIONS, POSITIONS[::-1]])
     _, rollout = offload.scan(replay, None, xs, storage=storage, pack=["view", "grid"], segment_steps=6, population=2)

@@ -68,8 +68,8 @@ def scan(
     layout, kept_names = outputs.layout, set(outputs.kept)
     asked = candidates(outputs.fields, pack) if pack else []
     if segment_steps is None:
-        row_bytes = tree_bytes(outputs.shapes) // layout.width
-        segment_steps = default_segment_steps(layout.length, layout.width, row_bytes, accelerator_memory())
+        row_bytes, memory = tree_bytes(outputs.shapes) // layout.width, accelerator_memory()
+        segment_steps = default_segment_steps(layout.length, layout.width, row_bytes, memory, pack=bool(asked))
     segment_steps = require_int("segment_steps", segment_steps, 1)
     if not is_traced:
         cautions.note_function(step, "offload.scan")

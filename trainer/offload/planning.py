@@ -97,9 +97,11 @@ def plan(
         carry=tree_bytes((step, init, xs)),
         params=agents * tree_bytes(learn),
     )
-    # Sized as if nothing were packed, so that packing never changes a result.
+    will_pack = isinstance(pack, Mapping) or bool(pack and candidates(outputs.fields, pack))
+    fastest_steps = default_segment_steps(layout.length, layout.width, plain.row // agents, accelerator, pack=will_pack)
+    # Fitted as if nothing were packed, so that packing never changes a micro-batch, and with it a result.
     room = int(_USABLE_SHARE * memory)
-    steps, size = _sizes(plain, minibatch_size, unit, room, accelerator, segment_steps, micro_batch_size)
+    steps, size = _sizes(plain, minibatch_size, unit, room, fastest_steps, segment_steps, micro_batch_size)
     packings = _packings(step, init, xs, outputs, pack)
     footprint = replace(plain, fields=[packed_field(field, packings.get(field.name)) for field in plain.fields])
     peaks: dict[StorageName, int] = {
@@ -138,7 +140,7 @@ def _sizes(
     minibatch_size: int,
     unit: int,
     room: int,
-    accelerator: int | None,
+    fastest_steps: int,
     steps: int | None,
     size: int | None,
 ) -> tuple[int, int]:
@@ -151,8 +153,7 @@ def _sizes(
 
     layout = footprint.layout
     if steps is None:
-        steps = default_segment_steps(layout.length, layout.width, footprint.row // footprint.agents, accelerator)
-        steps = halved_to_fit(steps, layout.length, lambda steps: footprint.collecting(steps, True))
+        steps = halved_to_fit(fastest_steps, layout.length, lambda steps: footprint.collecting(steps, True))
     if size is None:
         most = min(_MOST_MICRO_BATCH_BYTES // max(footprint.away_row, 1), _MOST_MICRO_BATCH_ROWS // footprint.agents)
         sequences = max(minibatch_size // unit, 1)

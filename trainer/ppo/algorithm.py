@@ -58,13 +58,15 @@ class Ppo:
             sequences = len(rows.reward) // config.sequence_length
             return self.acting.apply(policy, rows.obs, self.acting.no_memory(sequences))
 
+        # No examples still means packing's segments, and spares a run's start the compilation of a reset.
+        examples = {} if packing is None else dict.fromkeys(["obs", *self._recorded_only], packing)
         return offload.plan(
             self.acting.step,
             (state.learner.policy, state.learner.rates.discount, state.actor),
             length=config.num_steps,
             keep=KEPT,
             record_only=self._recorded_only,
-            pack=False if packing is None else dict.fromkeys(["obs", *self._recorded_only], packing),
+            pack=examples if examples or config.pack else False,
             population=config.population,
             loss=Partial(forward, jax.eval_shape(self.acting.new_policy, jax.random.key(0))),
             minibatch_size=config.minibatch_size,
