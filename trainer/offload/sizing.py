@@ -8,7 +8,7 @@ import jax
 from trainer.client.codecs.limits import rows_a_call
 
 _LEAST_SEGMENT_BYTES = 2**23  # a smaller segment costs more to sync than to compress
-_LEAST_BYTES_TO_PACK = 2**25  # there is less to compress, so the syncs weigh more
+_LEAST_PACKED_SEGMENT_BYTES = 2**25  # there is less to compress, so the syncs weigh more
 _MOST_SEGMENT_BYTES = 2**28
 _SEGMENTS_A_ROLLOUT = 4  # enough that most of the uploading hides behind stepping
 
@@ -29,7 +29,7 @@ def accelerator_memory() -> int | None:
 
 
 def default_segment_steps(length: int, width: int, row_bytes: int, device_memory: int | None, *, pack: bool) -> int:
-    step_bytes, least = max(width * row_bytes, 1), _LEAST_BYTES_TO_PACK if pack else _LEAST_SEGMENT_BYTES
+    step_bytes, least = max(width * row_bytes, 1), _LEAST_PACKED_SEGMENT_BYTES if pack else _LEAST_SEGMENT_BYTES
     wanted = min(max(length * step_bytes // _SEGMENTS_A_ROLLOUT, least), _MOST_SEGMENT_BYTES)
     if device_memory:
         wanted = max(wanted, rows_a_call(row_bytes, device_memory) * row_bytes)

@@ -58,7 +58,7 @@ class Ppo:
             sequences = len(rows.reward) // config.sequence_length
             return self.acting.apply(policy, rows.obs, self.acting.no_memory(sequences))
 
-        # No examples still means packing's segments, and spares a run's start the compilation of a reset.
+        # An empty dict still asks for packed segment sizes, so a run need not compile a reset just to plan.
         examples = {} if packing is None else dict.fromkeys(["obs", *self._recorded_only], packing)
         return offload.plan(
             self.acting.step,
