@@ -29,7 +29,7 @@ class Chunks:
         """As `lax.scan`. The outputs in `groups` come out as tickets."""
         steps = self._steps_a_chunk(xs, length, groups)
         count = length // steps
-        if not self.ledger.records_others:
+        if not self.ledger.is_in_a_store:  # fields without tickets are stored only for a store's other readers
             groups = [replace(group, recorded={}) for group in groups]
         issuers = [self._issuer(group, length) for group in groups]
         xs = jax.tree.map(lambda x: x.reshape(count, steps, *x.shape[1:]), xs)

@@ -22,8 +22,8 @@ _INVERSE_STRIDE = pow(_STRIDE, -1, _TOKENS)
 class Entry:
     """One rollout on one device."""
 
-    def __init__(self, token: int, storage: Storage, length: int, width: int) -> None:
-        self.token, self.length, self.width = token, length, width
+    def __init__(self, token: int, storage: Storage, length: int, width: int, shard: int) -> None:
+        self.token, self.rows, self.width, self.shard = token, length * width, width, shard
         self._storage, self._steps = storage, 0
         self._placed: Placed | None = None
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class Ledger:
 
     def __init__(self, shelf: Shelf, failures: Failures) -> None:
         self._first_shelf, self.failures = shelf, failures
-        self.records_others = shelf.records_others
+        self.is_in_a_store = shelf.is_a_store
         self._sections: dict[tuple[str, ...], _Section] = {}
         self._entries: dict[int, Entry] = {}
         self._first_token, self._opened = secrets.randbelow(_TOKENS), 0
@@ -83,7 +83,7 @@ class Ledger:
             token = (self._first_token + self._opened * _STRIDE) % _TOKENS
             self._opened += 1
             section.tokens[section.iteration][shard] = token
-            self._entries[token] = Entry(token, storage, length, width)
+            self._entries[token] = Entry(token, storage, length, width, shard)
             return self._entries[token]
 
     def entry(self, name: str, token: int, positions: np.ndarray) -> Entry:
@@ -95,7 +95,7 @@ class Ledger:
                 f"{self._first_shelf.iterations_kept} rollouts are kept",
                 field=name,
             )
-        if entry is None or positions.max() >= entry.length * entry.width or name not in entry.placed().fields:
+        if entry is None or positions.max() >= entry.rows or name not in entry.placed().fields:
             raise changed_by_arithmetic(name)
         return entry
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,9 +15,11 @@ from spillway.client.prefetch import IN_FLIGHT, pieces_a_request
 from spillway.client.processes import Threads
 from spillway.offload.tickets import wire
 from spillway.offload.tickets.callbacks import NUMBER, on_host, on_host_together
-from spillway.offload.tickets.ledger import Ledger
+from spillway.offload.tickets.ledger import Entry, Ledger
 from spillway.offload.tickets.node import WORDS
+from spillway.offload.tickets.small_rollouts import SmallRollouts, is_an_epoch
 from spillway.offload.tickets.spreading import spread
+from spillway.offload.tickets.wire import Fetched
 from spillway.protocol.message import Column
 from spillway.protocol.packing import Packing
 from spillway.protocol.rows import PackedRows, decompressed
@@ -27,22 +28,15 @@ from spillway.protocol.schema import Field
 _fetchers = Threads(IN_FLIGHT, "redeem")
 
 
-@dataclass(frozen=True)
-class _Fetched:
-    """The branch that takes these rows, and the results of its callback."""
-
-    branch: int
-    arrays: Sequence[np.ndarray]
-
-
 class Redeemer:
     """For one field at one place in a program. It reads ahead, but any call may come without notice, or twice."""
 
     def __init__(self, ledger: Ledger, field: Field, may_be_packed: bool) -> None:
         self._ledger, self._field = ledger, field
         self._compiled = wire.compiled_packings(field) if may_be_packed else ()
-        self._fetching: dict[bytes, Future[_Fetched]] = {}  # by their tickets
-        self._ready: dict[bytes, _Fetched] = {}
+        self._fetching: dict[bytes, Future[Fetched]] = {}  # by their tickets
+        self._ready: dict[bytes, Fetched] = {}
+        self._small_rollouts = SmallRollouts(self._read_in_order)
 
     def redeem(self, words: jax.Array, following: jax.Array, has_following: Any) -> jax.Array:
         """The rows of tickets `[count, ..., WORDS]`. Those of `following`, which has that shape, are read meanwhile."""
@@ -84,7 +78,7 @@ class Redeemer:
             self._fetching[next_tickets] = _fetchers.submit(self._fetch, next_tickets)
         with self._ledger.failures.blaming(self._field.name):
             try:
-                self._ready[tickets] = fetched = ahead.result() if ahead else self._fetch(tickets)
+                self._ready[tickets] = fetched = ahead.result() if ahead else self._fetch_unannounced(tickets)
             except BaseException:
                 self._fetching.clear()  # the program ends here
                 raise
@@ -92,28 +86,42 @@ class Redeemer:
 
     def _take(self, words: np.ndarray, _branch: np.ndarray) -> Sequence[Any]:
         tickets = words.tobytes()
-        return (self._ready.pop(tickets, None) or self._fetch(tickets)).arrays
+        fetched = self._ready.pop(tickets, None) or self._fetch(tickets)
+        return [fetched.rows, *(fetched.misfits or ())]
 
-    def _fetch(self, tickets: bytes) -> _Fetched:
-        tokens, positions = np.frombuffer(tickets, np.uint32).reshape(-1, WORDS).T
-        places, columns = zip(*self._columns(tokens, positions.astype(np.int64)), strict=True)
+    def _fetch_unannounced(self, tickets: bytes) -> Fetched:
+        tokens, positions = _parsed(tickets)
+        if self._ledger.is_in_a_store and (tokens == tokens[0]).all():
+            entry = self._ledger.entry(self._field.name, int(tokens[0]), positions)
+            if is_an_epoch(entry, positions):
+                return self._small_rollouts.epoch(entry, positions, partial(self._fetch, tickets))
+        return self._fetch(tickets)
+
+    def _read_in_order(self, entry: Entry) -> Future[Fetched]:
+        return _fetchers.submit(self._read, np.full(entry.rows, entry.token), np.arange(entry.rows))
+
+    def _fetch(self, tickets: bytes) -> Fetched:
+        return self._read(*_parsed(tickets))
+
+    def _read(self, tokens: np.ndarray, positions: np.ndarray) -> Fetched:
+        places, columns = zip(*self._columns(tokens, positions), strict=True)
         packing, rows = columns[0].field.packing, [column.rows for column in columns]
         branch, room = wire.branch_for(packing, self._compiled), wire.misfit_room(len(tokens))
         packed = [part for part in rows if isinstance(part, PackedRows)]
         if branch == wire.WHOLE or sum(len(part.misfits) for part in packed) > room:
             decoded = [decode_now([column], None)[self._field.name] for column in columns]
-            return _Fetched(wire.WHOLE, [_in_order(decoded, places)])
+            return Fetched(wire.WHOLE, _in_order(decoded, places))
 
         assert packing
         words = _in_order([decompressed(part.packed, packing.row_bytes) for part in packed], places).view(np.uint32)
         at = np.concatenate([place[part.misfits] for place, part in zip(places, packed, strict=True)])
         if not len(at):
-            return _Fetched(branch, [words])
+            return Fetched(branch, words)
         misfits = np.concatenate([decompressed(part.whole, self._field.row_bytes) for part in packed])
-        filler = room - len(at)  # placed past the end, where it is dropped
+        filler = room - len(at)
         at = np.pad(at, (0, filler), constant_values=len(tokens)).astype(np.int32)
         misfits = np.pad(misfits, ((0, filler), (0, 0))).view(packing.pattern_dtype)
-        return _Fetched(branch + len(self._compiled), [words, at, misfits])
+        return Fetched(branch + len(self._compiled), words, (at, misfits))
 
     def _columns(self, tokens: np.ndarray, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Column]]:
         """The replies to one or more requests for each rollout, each with the places of its rows among the tickets."""
@@ -125,6 +133,11 @@ class Redeemer:
             a_request = pieces_a_request(1, [placed.fields[name]], placed.compression_ratio)
             for part in np.split(places, range(a_request, len(places), a_request)):
                 yield part, placed.fetch(*np.divmod(positions[part], entry.width), [name])[0]
+
+
+def _parsed(tickets: bytes) -> tuple[np.ndarray, np.ndarray]:
+    tokens, positions = np.frombuffer(tickets, np.uint32).reshape(-1, WORDS).T
+    return tokens, positions.astype(np.int64)
 
 
 def _in_order(parts: list[np.ndarray], places: Sequence[np.ndarray]) -> np.ndarray:

@@ -16,8 +16,7 @@ _MOST_ROLLOUTS = 1024  # whose tickets are remembered, however much a dataset re
 
 
 class Shelf(Protocol):
-    records_others: bool
-    """Whether small fields that get no tickets are stored too, for other readers."""
+    is_a_store: bool
     first_iteration: int
     iterations_kept: int
     packings: dict[str, Packing | None]
@@ -33,7 +32,7 @@ class Shelf(Protocol):
 
 
 class HostShelf:
-    records_others = False
+    is_a_store = False
 
     def __init__(self, iterations_kept: int) -> None:
         self.first_iteration, self.iterations_kept = 0, iterations_kept
@@ -52,7 +51,7 @@ class HostShelf:
 class DatasetShelf:
     """Each device is a writer. `retention` is for a new dataset, which would otherwise fill the disk."""
 
-    records_others = True
+    is_a_store = True
 
     def __init__(self, dataset: Dataset, retention: Retention) -> None:
         info = dataset.remote.info_if_exists()

@@ -4,7 +4,10 @@ A program is compiled before any value has been seen. So it has a branch for eac
 rows, and the host tells it which to take.
 """
 
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from spillway.client.survey import best_packing, gains
 from spillway.protocol.packing import Packing, codes_for
@@ -14,6 +17,26 @@ WHOLE = 0  # the first branch
 
 _SPARES = 0, 3, 6, 9
 _ROWS_A_MISFIT = 64
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """Rows on their way into a program, in the form that one branch takes."""
+
+    branch: int
+    rows: np.ndarray
+    """Whole, or packed as words."""
+    misfits: tuple[np.ndarray, np.ndarray] | None = None
+    """Their positions and their bit patterns. Both are filled up with a position past the end, which is dropped."""
+
+    def shuffled(self, order: np.ndarray) -> "Fetched":
+        """`order` is a permutation."""
+        rows = self.rows.take(order, axis=0)
+        if self.misfits is None:
+            return Fetched(self.branch, rows)
+        positions, patterns = self.misfits
+        moved_to = np.append(np.argsort(order), len(order)).astype(positions.dtype)
+        return Fetched(self.branch, rows, (moved_to[positions], patterns))
 
 
 def compiled_packings(field: Field) -> tuple[Packing, ...]:
