@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import pytest
+
+from trainer.envs.deferring import deferring
+
+DRAWING_PONG = """
+import sys
+
+import trainer.envs
+import gymnax
+import jax
+
+assert "seaborn" not in sys.modules
+env, params = gymnax.make("Pong-misc")
+image = env.render(env.reset(jax.random.key(0), params)[1], params)
+assert image.get_array().size and sys.modules["seaborn"].__file__
+"""
+
+
+def test_seaborn_is_loaded_only_when_gymnax_draws_with_it():
+    result = subprocess.run([sys.executable, "-c", DRAWING_PONG], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture
+def slow_module(tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_text("VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "slow_module"
+    sys.modules.pop("slow_module", None)
+
+
+def test_a_module_that_is_used_at_once_is_imported_and_stays(slow_module):
+    with deferring(slow_module):
+        assert __import__(slow_module).VALUE == 7
+    assert sys.modules[slow_module].__file__.endswith("slow_module.py")
+
+
+def test_a_module_that_was_there_before_is_left_alone(slow_module):
+    real = __import__(slow_module)
+    with deferring(slow_module):
+        assert __import__(slow_module) is real
+    assert sys.modules[slow_module] is real

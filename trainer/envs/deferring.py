@@ -1,0 +1,29 @@
+"""Putting off a slow import that another package makes, and seldom needs."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+
+class _StandIn(ModuleType):
+    def __getattr__(self, attribute: str) -> Any:
+        self.withdraw()
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+    def withdraw(self) -> None:
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+
+
+@contextmanager
+def deferring(name: str) -> Iterator[None]:
+    """Whoever imports `name` inside this gets a stand-in, which imports the module when it is first used."""
+    stand_in = _StandIn(name)
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        stand_in.withdraw()
