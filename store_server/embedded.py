@@ -9,7 +9,8 @@ if __name__ == "__main__":
     with needing_the_extra():
         from store_server.commands.messages import errors_as_messages
         from store_server.commands.variables import from_environment
-        from store_server.serve import Serve, serve
+        from store_server.serve import serve
+        from store_server.settings import Serve
 
     parent, data, lifetime = sys.argv[1:]
     defaults = Serve(data=Path(data), port=0, log_level="warning")  # its log reaches the trainer's terminal

@@ -1,5 +1,6 @@
 """Running the store as a process."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -10,51 +11,18 @@ import ssl
 import sys
 import threading
 import time
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
 
 import uvicorn
 
-from spillway.protocol.errors import InvalidInputError, UnavailableError, require_int
+from spillway.protocol.errors import InvalidInputError, UnavailableError
 from store_server.api.access import Access
 from store_server.api.app import create_app
-from store_server.api.limits import Limits
 from store_server.connections import MakingRoom, raise_file_limit
+from store_server.settings import Serve
 from store_server.storage.data_directory import DataDirectory
 
 _SHUTDOWN_SECONDS = 3
 _KEEP_ALIVE_SECONDS = 600  # longer than a compilation, so that a trainer's connections are still there after one
-
-
-@dataclass(frozen=True)
-class Serve:
-    """Serve a data directory over HTTP.
-
-    If SPILLWAY_TOKEN is set, requests need it as their bearer token. SPILLWAY_READ_TOKEN adds one that can only read.
-
-    Each option is also an environment variable. The flag wins.
-    """
-
-    data: Path = Path("spillway-data")
-    """The data directory, best on a local SSD. It is created if need be."""
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: int = 8750
-    """The port to listen on; 0 picks a free one."""
-    allow_no_token: bool = False
-    """Listen beyond loopback even though no token is set."""
-    ssl_certfile: Path | None = None
-    """Serve HTTPS with this PEM certificate chain."""
-    ssl_keyfile: Path | None = None
-    """The certificate's private key, unless it is in the same file."""
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """What goes to stderr: debug has each request, info datasets created and deleted, warning refusals."""
-    limits: Limits = field(default_factory=Limits)
-    """What requests may ask of the store."""
-
-    def __post_init__(self) -> None:
-        require_int("--port", self.port, 0, 65535)
 
 
 def serve(options: Serve, *, parent: int | None = None, temporary: bool = False) -> None:
@@ -65,6 +33,7 @@ def serve(options: Serve, *, parent: int | None = None, temporary: bool = False)
     access, limits = Access(token, read_token, any_host_name=options.allow_no_token), options.limits
     _check_tls(options)
     raise_file_limit()
+    gc.freeze()  # what the imports made lasts for good, and searching it for cycles would stall requests and the exit
     listener = _listen(options, token)
     directory = DataDirectory(
         options.data,

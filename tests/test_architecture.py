@@ -34,11 +34,14 @@ LAYERS = {
         "spillway.protocol store_server.storage store_server.episodes store_server.sampling store_server.monitoring"
     ),
     "store_server.connections": "",
-    "store_server.serve": "spillway.protocol store_server.storage store_server.api store_server.connections",
-    "store_server.commands": "spillway store_server.storage store_server.api store_server.serve",
+    "store_server.settings": "spillway.protocol store_server.api",
+    "store_server.serve": (
+        "spillway.protocol store_server.storage store_server.api store_server.connections store_server.settings"
+    ),
+    "store_server.commands": "spillway store_server.storage store_server.api store_server.settings store_server.serve",
     "store_server.extra": "",
     "store_server.cli": "store_server.commands store_server.extra",
-    "store_server.embedded": "store_server.commands store_server.serve store_server.extra",
+    "store_server.embedded": "store_server.commands store_server.settings store_server.serve store_server.extra",
     "trainer.offload": "spillway",
     "trainer.envs": "spillway",
     "trainer.settings": "spillway",

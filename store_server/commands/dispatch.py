@@ -11,7 +11,7 @@ import tyro
 from store_server.commands.messages import errors_as_messages
 from store_server.commands.options import Episodes, Export, Import, Info, Ls, Rm, Verify
 from store_server.commands.variables import from_environment, variable_for
-from store_server.serve import Serve, serve
+from store_server.settings import Serve
 
 # With DisallowNone, a script's `--iteration None` is an error, and not a choice of every iteration.
 _STYLE = (tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
@@ -26,6 +26,8 @@ def dispatch() -> None:
             {"serve": _showing_variables(Serve), **commands, "verify": Verify}, prog="spillway-store", config=_STYLE
         )
         if isinstance(command, Serve):
+            from store_server.serve import serve
+
             with from_environment(command, flags) as command:
                 serve(command)
         elif isinstance(command, Verify):

@@ -8,7 +8,7 @@ from tyro.conf import Positional, arg
 
 from spillway.protocol.errors import InvalidInputError, require_int
 from spillway.protocol.schema import MAX_CHOSEN_SEGMENTS
-from store_server.serve import Serve
+from store_server.settings import Serve
 
 DatasetName = Annotated[Positional[str], arg(metavar="DATASET")]
 

@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import socket
 from types import SimpleNamespace
 
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.rest import Rest, segment
+from tests.support.server import run
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e\n"
 SHOWN = r"[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e\n"
@@ -21,6 +24,13 @@ def filled(rest):
 def row_of(table, first):
     (row,) = [line.split() for line in table.splitlines() if line.split()[:1] == [first]]
     return row
+
+
+def test_asking_a_running_store_does_not_wait_for_the_servers_libraries(server, filled):
+    result = run("spillway-store", "ls", "--store", server.url, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = set(re.findall(r"\| +([\w.]+)$", result.stderr, re.MULTILINE))
+    assert filled.name in result.stdout
+    assert imported & {"tyro", "fastapi", "uvicorn"} == {"tyro"}
 
 
 def test_ls_and_info_give_tables_and_json(command, filled, server):

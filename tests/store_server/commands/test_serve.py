@@ -11,7 +11,7 @@ import pytest
 from spillway import Store, TooLargeError
 from store_server import cli
 from store_server.api.limits import Limits
-from store_server.serve import Serve
+from store_server.settings import Serve
 from tests.support.rest import Rest, segment
 from tests.support.server import BIN
 
@@ -22,7 +22,7 @@ def parse(monkeypatch):
 
     def parse(*flags, **variables):
         given = []
-        monkeypatch.setattr("store_server.commands.dispatch.serve", given.append)
+        monkeypatch.setattr("store_server.serve.serve", given.append)
         monkeypatch.setattr(sys, "argv", ["spillway-store", "serve", *flags])
         for name, value in variables.items():
             monkeypatch.setenv(f"SPILLWAY_{name}", value)
