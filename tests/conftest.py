@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import uuid
@@ -22,6 +23,12 @@ use_a_compilation_cache()  # workers, child trainers and later runs of the tests
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many child processes would compile the project
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+
+
+def pytest_collection_finish():
+    """Imports and tracing make millions of objects, and searching them for cycles again and again is slow."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
