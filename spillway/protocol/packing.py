@@ -115,7 +115,8 @@ class Packing:
         code_bytes = code_bytes.reshape(len(packed), self.words, WORD * self.bits // 8)
         is_padding = np.arange(WORD) > (self.values - 1) % WORD
         padding_bits = self._join(is_padding * np.uint8(2**self.bits - 1))
-        good = ~(code_bytes[:, -1] & padding_bits).any(axis=1)
+        # Four bytes at a time, since NumPy is slow over an axis this short.
+        good = ~(code_bytes[:, -1].view(np.uint32) & padding_bits.view(np.uint32)).any(axis=1)
         if not self.spare:
             return good
 
