@@ -43,13 +43,17 @@ LAYERS = {
     "store_server.cli": "store_server.commands store_server.extra",
     "store_server.embedded": "store_server.commands store_server.settings store_server.serve store_server.extra",
     "trainer.offload": "spillway",
-    "trainer.envs": "spillway",
+    "trainer.deferring": "",
+    "trainer.envs": "spillway trainer.deferring",
     "trainer.settings": "spillway",
     "trainer.learning": "spillway trainer.settings",
     "trainer.ppo": "spillway trainer.envs trainer.settings trainer.learning",
     "trainer.dqn": "spillway trainer.envs trainer.settings trainer.learning",
     "trainer.registry": "trainer.settings trainer.learning",
-    "trainer.runs": "spillway trainer.envs trainer.settings trainer.learning trainer.ppo trainer.dqn trainer.registry",
+    "trainer.runs": (
+        "spillway trainer.deferring trainer.envs trainer.settings trainer.learning trainer.ppo trainer.dqn "
+        "trainer.registry"
+    ),
     "trainer.actors": "spillway trainer.envs trainer.settings trainer.learning trainer.ppo trainer.runs",
     "trainer.library": "spillway trainer.settings trainer.learning trainer.registry trainer.runs",
     "trainer.compilation_cache": "",

@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
-from trainer.envs.deferring import deferring
+from tests.support.manual import ROOT
+from trainer.deferring import deferring
 
 DRAWING_PONG = """
 import sys
@@ -22,6 +24,18 @@ assert image.get_array().size and sys.modules["seaborn"].__file__
 def test_seaborn_is_loaded_only_when_gymnax_draws_with_it():
     result = subprocess.run([sys.executable, "-c", DRAWING_PONG], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+
+
+def test_writing_metrics_does_not_load_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was loaded')")
+    script = (
+        "import pathlib, numpy, trainer.runs.metrics as metrics;"
+        "log = metrics.MetricsLog(pathlib.Path(), [{}], 0); log.write(1, 1, numpy.ones(1), {}, {}); log.close()"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT]))}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True, timeout=120)
+    (events,) = (tmp_path / "tensorboard").iterdir()
+    assert b"return" in events.read_bytes()
 
 
 @pytest.fixture

@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboardX import SummaryWriter
+
+from trainer.deferring import deferring
+
+with deferring("torch", Tensor=np.ndarray):  # tensorboardX would spend seconds on loading it, for type annotations
+    from tensorboardX import SummaryWriter
 
 METRICS_FILE = "metrics.jsonl"
 _MOST_TENSORBOARD_GROUPS = 32

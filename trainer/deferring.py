@@ -19,9 +19,13 @@ class _StandIn(ModuleType):
 
 
 @contextmanager
-def deferring(name: str) -> Iterator[None]:
-    """Whoever imports `name` inside this gets a stand-in, which imports the module when it is first used."""
+def deferring(name: str, **placeholders: Any) -> Iterator[None]:
+    """Whoever imports `name` inside this gets a stand-in, which imports the module when it is first used.
+
+    `placeholders` are attributes that it has without that.
+    """
     stand_in = _StandIn(name)
+    vars(stand_in).update(placeholders)
     sys.modules.setdefault(name, stand_in)
     try:
         yield
