@@ -116,7 +116,8 @@ class Packing:
         is_padding = np.arange(WORD) > (self.values - 1) % WORD
         padding_bits = self._join(is_padding * np.uint8(2**self.bits - 1))
         # Four bytes at a time, since NumPy is slow over an axis this short.
-        good = ~(code_bytes[:, -1].view(np.uint32) & padding_bits.view(np.uint32)).any(axis=1)
+        stray_bits = code_bytes[:, -1].view(np.uint32) & padding_bits.view(np.uint32)
+        good = np.asarray(~stray_bits.any(axis=1))
         if not self.spare:
             return good
 
