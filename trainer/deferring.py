@@ -1,6 +1,7 @@
 """Putting off a slow import that another package makes, and seldom needs."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,8 +26,9 @@ def deferring(name: str, **placeholders: Any) -> Iterator[None]:
     `placeholders` are attributes that it has without that.
     """
     stand_in = _StandIn(name)
-    vars(stand_in).update(placeholders)
-    sys.modules.setdefault(name, stand_in)
+    if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+        vars(stand_in).update(placeholders, __spec__=spec)
+        sys.modules[name] = stand_in
     try:
         yield
     finally:

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -57,3 +58,11 @@ def test_a_module_that_was_there_before_is_left_alone(slow_module):
     with deferring(slow_module):
         assert __import__(slow_module) is real
     assert sys.modules[slow_module] is real
+
+
+def test_others_can_still_tell_whether_a_module_is_installed(slow_module):
+    with deferring(slow_module), deferring("absent_module"):
+        assert importlib.util.find_spec(slow_module).origin.endswith("slow_module.py")
+        with pytest.raises(ModuleNotFoundError):
+            __import__("absent_module")
+    assert slow_module not in sys.modules
