@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from spillway import InvalidInputError
+from trainer.registry import ALGORITHMS
 from trainer.settings.loading import completed
 from trainer.settings.ppo import PpoConfig
 from trainer.settings.run import RunConfig
@@ -57,7 +58,7 @@ def train(
         from trainer.runs.run import Run  # importing the environments starts JAX, and then it is too late to join
 
         run = Run(config, team, Own(envs, network, loss, loss_params), stack, shows_progress=progress)
-        return run.algorithm.train(run.config, run)
+        return ALGORITHMS[config.command].load().train(run.config, run)
 
 
 def _require_kinds(envs: Any, network: Any, loss: Any, loss_params: Any) -> None:

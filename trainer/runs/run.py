@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from spillway import ConflictError, Dataset, InvalidInputError, SpillwayError, S
 from trainer.envs.opening import open_envs
 from trainer.learning.agent import Own
 from trainer.learning.teams import Team
-from trainer.registry import ALGORITHMS
+from trainer.runs.checkpoints import Checkpoints
 from trainer.settings.loading import SETTINGS_FILE, read_saved
 from trainer.settings.run import RunConfig, store_url
 
@@ -68,13 +67,8 @@ class Run:
             self.store = stack.enter_context(Store(url, timeout=config.store_timeout))
         if self.out:
             self._claim(self.out)
-        with ThreadPoolExecutor(1) as background:  # a store takes a second to start, and there is more to import
-            starting = background.submit(self._start_store) if config.retention and url is None else None
-            from trainer.runs.checkpoints import Checkpoints
-
-            self.algorithm = ALGORITHMS[config.command].load()
-        if starting:
-            self.store = starting.result()
+        if config.retention and url is None:
+            self.store = stack.enter_context(Store(data=self.out and self.out / "store", timeout=config.store_timeout))
         self.dataset = self._declare() if config.retention else None
         if self.dataset and not self.out and not config.dataset:  # nobody has asked to keep it, or knows its name
             stack.callback(self._discard, self.dataset)
@@ -84,10 +78,6 @@ class Run:
         if self.first_iteration > config.iterations:
             done = self.first_iteration * config.iteration_steps
             raise ConflictError(f"--total-steps {config.total_steps} is less than the {done} that the run has taken")
-
-    def _start_store(self) -> Store:
-        data = self.out and self.out / "store"
-        return self._stack.enter_context(Store(data=data, timeout=self.config.store_timeout))
 
     def _claim(self, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
