@@ -2,12 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 from spillway.client import prefetch
+from spillway.offload.steps import scan_steps
 from tests.support.toy_envs import Darts
-from tests.support.training import TOYS, trained
+from tests.support.training import TOYS, envs_of, trained
 from tests.support.trees import assert_identical
 from trainer.ppo import algorithm
+from trainer.ppo.training import Ppo
+from trainer.settings.ppo import PpoConfig
 
 TOY = {"num_envs": 32, "num_steps": 4, "total_steps": 128 * 60, "num_minibatches": 2, "learning_rate": 0.01}
 SMALL = {"num_envs": 8, "num_steps": 30, "total_steps": 8 * 30 * 4, "num_minibatches": 3, "epochs": 2}
@@ -132,3 +136,16 @@ def test_final_observations_are_stored_on_request(dataset):
     assert ended.any()
     np.testing.assert_array_equal(rows.final_obs["time"][:, 0], np.where(ended, rows.obs["time"][:, 0] + 1, 0))
     assert min(rows.reward.min(), np.nanmin(state.returns)) >= 5  # only learning sees them clipped
+
+
+def test_rollouts_of_any_length_step_with_one_program():
+    """So the compilation cache serves them all, which saves minutes on Craftax."""
+
+    def program(**settings):
+        config = PpoConfig.of(env="CartPole-v1", **settings)
+        ppo = Ppo(config, envs_of(config), "host")
+        state = jax.eval_shape(ppo.init)
+        carry = state.learner.policy, state.learner.hyperparameters.discount, state.actor
+        return scan_steps.lower(Partial(ppo.acting.step), carry, None, 0, 8, None, ()).as_text()
+
+    assert program(num_steps=16) == program(num_steps=64, micro_batch_size=64, pack=True)

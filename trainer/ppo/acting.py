@@ -80,7 +80,8 @@ class Acting:
             step.state,
             step.obs,
             key,
-            (actor.step + 1) % config.num_steps,
+            # Only sequences need the count. Without it, rollouts of any length share one compiled program.
+            (actor.step + 1) % config.num_steps if config.recurrent else actor.step,
             add_step(actor.score, step.reward, step.ended)[0],
             add_step(actor.discounted_score, config.learned(step.reward), step.ended, discount)[0],
             cleared(step.ended, memory),

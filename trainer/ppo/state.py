@@ -53,7 +53,7 @@ class Actor(NamedTuple):
     env_state: Any
     obs: Any
     key: jax.Array
-    step: jax.Array  # within the rollout
+    step: jax.Array  # within the rollout, if the policy is recurrent
     score: jax.Array
     discounted_score: jax.Array
     memory: Any
