@@ -82,14 +82,15 @@ def training(
     """Each case takes turns with `device` alone, so that its figure is there before the next one starts."""
     settings = REHEARSAL if rehearse else CRAFTAX
     with scratch() as folder, store_process(folder) as (url, _), ExitStack() as stack:
-        on_device = stack.enter_context(closing(trainer("device", url, settings)))
-        require_gpu(platform := on_device.call("platform"), rehearse)
+        workers = {case: stack.enter_context(closing(trainer(case, url, settings))) for case in ("device", *cases)}
+        (platform,) = {worker.call("platform") for worker in workers.values()}  # so all have started, and are idle
+        require_gpu(platform, rehearse)
         table = f"PPO on {settings['env']}, {platform}"
         for case in cases:
-            with closing(trainer(case, url, settings)) as worker:
-                warm_up([on_device, worker])
-                require_nvcomp(case, codec := worker.call("codec"), rehearse)
-                rates, row = rates_of({"device": on_device, case: worker}, _ITERATIONS, rounds), labelled(case, codec)
+            pair = {name: workers[name] for name in ("device", case)}
+            warm_up(pair.values())
+            require_nvcomp(case, codec := workers[case].call("codec"), rehearse)
+            rates, row = rates_of(pair, _ITERATIONS, rounds), labelled(case, codec)
             yield Figure(table, row, "steps/s", rates[case])
             yield Figure(table, row, "device, steps/s", rates["device"])
             yield ratio(table, row, "relative to device", rates[case], rates["device"])

@@ -1,6 +1,6 @@
 """Peak memory on an NVIDIA GPU, beside what `plan` expects. Each trainer is a process, so each peak is its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +15,7 @@ _RUNS: dict[str, dict[str, Any]] = {
     "MinAtar, 128 agents": {"env": "Breakout-MinAtar", "num_seeds": 128},
 }
 _ATARI = {"Atari, 256 x 128": {"env": "ALE/Breakout-v5", "num_envs": 256, "num_minibatches": 8}}
+_STORES = "store, packed", "store"
 _JAX_SHARE_OF_THE_CARD = 0.75
 
 Run = tuple[str, str, dict[str, Any]]  # a label, a case such as "store, packed", and settings
@@ -48,23 +49,23 @@ def _measured(runs: list[Run], iterations: int, rehearse: bool) -> Iterator[Figu
 
 def by_length(_rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
     settings, lengths = (REHEARSAL, (1, 4)) if rehearse else (CRAFTAX, (1, 4, 16))
-    for case in ("store, packed", "store"):
+    for case in _STORES:
         yield from _measured([(f"{times}x as long", case, longer(settings, times)) for times in lengths], 2, rehearse)
 
 
-def past_the_card(_rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
-    """A rollout a tenth larger than the card's memory, which `device` cannot hold."""
+def past_the_card(_rounds: int, *, rehearse: bool = False, cases: Sequence[str] = _STORES) -> Iterator[Figure]:
+    """A rollout a tenth larger than the card's memory. To see `device` fail takes a whole compilation more."""
     settings = REHEARSAL if rehearse else CRAFTAX
     with closing(trainer("host", "", settings)) as probe:
         usual = probe.call("memory", 0)
     times = int(1.1 * usual.get("bytes_limit", 0) / _JAX_SHARE_OF_THE_CARD / usual["rollout_bytes"]) + 1
-    for case in ("store, packed", "store", "device"):
+    for case in cases:
         yield from _measured([("larger than the card", case, longer(settings, times))], 1, rehearse)
 
 
 def run(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
     yield from by_length(rounds, rehearse=rehearse)
-    yield from past_the_card(rounds, rehearse=rehearse)
+    yield from past_the_card(rounds, rehearse=rehearse, cases=(*_STORES, "device"))
     tasks = {"MinAtar": REHEARSAL} if rehearse else _RUNS | (_ATARI if find_spec("ale_py") else {})
     for label, settings in tasks.items():
         yield from _measured([(label, storage, settings) for storage in ("device", "host", "store")], 2, rehearse)

@@ -15,7 +15,6 @@ from spillway import Dataset, Retention, Store
 from trainer.envs.opening import open_envs
 from trainer.ppo.planning import plan
 from trainer.ppo.training import Ppo
-from trainer.runs.packing import first_observations
 from trainer.settings.ppo import PpoConfig
 
 
@@ -52,6 +51,8 @@ class Trainer:
 
     def memory(self, iterations: int) -> dict[str, Any]:
         """JAX's figures for the device after some iterations, whether those ran out of its memory, and the plan."""
+        # The run's own, since a reset of other envs would be another long compilation.
+        packing = jax.device_get(self._state.actor.obs) if self._config.pack else None
         ran_out = False
         try:
             for _ in range(iterations):
@@ -61,7 +62,6 @@ class Trainer:
                 raise
             ran_out = True
         found = (jax.local_devices()[0].memory_stats() or {}) | {"ran_out": ran_out, "codec": self.codec()}
-        packing = first_observations(self._config) if self._config.pack and not ran_out else None
         return found | asdict(plan(self._config, self._ppo.acting, packing=packing))
 
     def compression_of_observations(self) -> float:
