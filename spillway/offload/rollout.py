@@ -24,6 +24,7 @@ from spillway.offload.placed import Placed, placed_in_dataset
 from spillway.offload.sizing import largest_divisor
 from spillway.offload.steps import Layout
 from spillway.offload.waiting import IdleClock
+from spillway.protocol.arithmetic import divided
 from spillway.protocol.errors import InvalidInputError
 from spillway.protocol.schema import PartialSchema, select_fields
 
@@ -210,7 +211,7 @@ class Rollout:
         placement = self._split or away.device
 
         def fetch(groups: range) -> list[Staged]:
-            steps, envs = np.divmod(on_host[groups.start : groups.stop].astype(np.int64), layout.num_envs)
+            steps, envs = divided(on_host[groups.start : groups.stop].astype(np.int64), layout.num_envs)
             columns = placed.fetch(steps.reshape(-1), (first_envs + envs).reshape(-1), away.names)
             return [Staged(group, placement, leave_packed=True) for group in split(columns, on_host[0].size)]
 

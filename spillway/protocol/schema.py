@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from spillway.protocol.arithmetic import divided
 from spillway.protocol.caching import cached_property
 from spillway.protocol.errors import InvalidInputError, require_int
 from spillway.protocol.packing import MOST_SPARE, Packing, codes_for
@@ -280,8 +281,8 @@ class Schema:
 
     def locate(self, row_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The segment, step and env of each row."""
-        segments, cells = np.divmod(row_ids, self.segment_rows)
-        steps, envs = np.divmod(cells, self.max_envs)
+        segments, cells = divided(row_ids, self.segment_rows)
+        steps, envs = divided(cells, self.max_envs)
         return segments, steps, envs
 
     def segment_bytes(self, field: Field) -> int:

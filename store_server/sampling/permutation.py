@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 
+from spillway.protocol.arithmetic import divided
+
 _ROUNDS = 12
 _SMALLEST_SIDE = 4  # a smaller square has too few round functions to shuffle evenly
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -40,7 +42,7 @@ def shuffled(count: int, seed: int, epoch: int, start: int, stop: int, step: int
     wrapped = np.arange(2 * side) % side  # a look-up is quicker than a division
 
     def permute(values: np.ndarray) -> np.ndarray:
-        left, right = np.divmod(values, side)
+        left, right = divided(values, side)
         for shift in shifts:
             left, right = right, wrapped.take(left + shift.take(right))
         return left * side + right

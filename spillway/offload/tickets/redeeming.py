@@ -20,6 +20,7 @@ from spillway.offload.tickets.node import WORDS
 from spillway.offload.tickets.small_rollouts import SmallRollouts, is_an_epoch
 from spillway.offload.tickets.spreading import spread
 from spillway.offload.tickets.wire import Fetched
+from spillway.protocol.arithmetic import divided
 from spillway.protocol.message import Column
 from spillway.protocol.packing import Packing
 from spillway.protocol.rows import PackedRows, decompressed
@@ -132,7 +133,7 @@ class Redeemer:
             placed = entry.placed()
             a_request = pieces_a_request(1, [placed.fields[name]], placed.compression_ratio)
             for part in np.split(places, range(a_request, len(places), a_request)):
-                yield part, placed.fetch(*np.divmod(positions[part], entry.width), [name])[0]
+                yield part, placed.fetch(*divided(positions[part], entry.width), [name])[0]
 
 
 def _parsed(tickets: bytes) -> tuple[np.ndarray, np.ndarray]:
