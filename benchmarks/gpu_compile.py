@@ -1,4 +1,4 @@
-"""Filling JAX's compilation cache for the GPU's other parts. Craftax takes minutes, so its programs compile at once."""
+"""Filling JAX's compilation cache for the GPU's other parts. Craftax's programs are slow to compile one by one."""
 
 import time
 from collections.abc import Iterator
