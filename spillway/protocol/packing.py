@@ -112,25 +112,24 @@ class Packing:
     def is_well_formed(self, packed: np.ndarray) -> np.ndarray:
         """Which packed rows are just what `pack` makes of their values, so that equal values have equal digests."""
         code_bytes, numbers, spare_words = self._parts(packed)
-        code_bytes = code_bytes.reshape(len(packed), self.words, WORD * self.bits // 8)
+        # NumPy is slow over short last axes, so codes are compared four bytes at a time, and slots are the first axis.
+        codes = code_bytes.view(np.uint32).reshape(len(packed), self.words, self.bits)
         is_padding = np.arange(WORD) > (self.values - 1) % WORD
-        padding_bits = self._join(is_padding * np.uint8(2**self.bits - 1))
-        # Four bytes at a time, since NumPy is slow over an axis this short.
-        stray_bits = code_bytes[:, -1].view(np.uint32) & padding_bits.view(np.uint32)
-        good = np.asarray(~stray_bits.any(axis=1))
+        padding_bits = self._join(is_padding * np.uint8(2**self.bits - 1)).view(np.uint32)
+        is_padded_with_zeros = np.asarray(~(codes[:, -1] & padding_bits).any(axis=1))
         if not self.spare:
-            return good
+            return is_padded_with_zeros
 
+        numbers, spare_words = numbers.T.copy(), spare_words.swapaxes(0, 1).copy()
         is_used = numbers > 0
-        good &= (numbers <= self.words).all(axis=1)
-        good &= (~is_used[:, 1:] | (is_used[:, :-1] & (numbers[:, 1:] > numbers[:, :-1]))).all(axis=1)
-        codes, is_odd = self._classify(spare_words)
-        in_row = code_bytes[np.arange(len(packed))[:, None], np.clip(numbers, 1, self.words) - 1]
+        is_good_slot = numbers <= self.words
+        is_good_slot[1:] &= ~is_used[1:] | (is_used[:-1] & (numbers[1:] > numbers[:-1]))
+        own_codes, is_odd = self._classify(spare_words)
+        in_row = codes[np.arange(len(packed)), np.clip(numbers, 1, self.words) - 1]
         expected = in_row * is_used[..., None]  # an unused slot is all zeros
-        good &= (is_odd == is_used).all(axis=1) & (self._join(codes) == expected).all(axis=(1, 2))
-        row, slot = np.nonzero(numbers == self.words)
-        good[row[spare_words[row, slot][:, is_padding].any(axis=1)]] = False
-        return good
+        is_good_slot &= (is_odd == is_used) & (self._join(own_codes).view(np.uint32) == expected).all(axis=-1)
+        is_good_slot &= (numbers != self.words) | ~_any_in_word((spare_words != 0) & is_padding)
+        return is_padded_with_zeros & is_good_slot.all(axis=0)
 
     def _parts(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Views of the codes, of the spare words' numbers (from 1, and 0 if unused), and of those words."""
