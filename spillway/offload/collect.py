@@ -68,7 +68,7 @@ def scan(
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((step, init, xs)))
     if storage != "device" and is_traced:
         raise InvalidInputError("offload.scan leaves the device, so call it from Python, not under jit, vmap or scan")
-    outputs = describe(step, init, xs, length, population, keep, record_only, drop)
+    outputs = describe(step, init, xs, length, population, keep, record_only, drop, is_concrete=not is_traced)
     layout, kept_names = outputs.layout, set(outputs.kept)
     asked = candidates(outputs.fields, pack) if pack else []
     if segment_steps is None:

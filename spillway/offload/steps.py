@@ -54,19 +54,38 @@ def describe(
     keep: Names,
     record_only: Names,
     drop: Names,
+    *,
+    is_concrete: bool = False,
 ) -> Outputs:
+    """A repeat is quicker if `is_concrete`: the arguments are real arrays, and not tracers or shapes."""
     population = None if population is None else require_int("population", population, 1)
     length, dropped = length_of(xs, length, time_axis=int(population is not None)), _listed(drop)
-    shapes, structure = named(scan_steps.eval_shape(step, init, xs, 0, 1, population, dropped)[1])
+    one_step = (_remembered_step if is_concrete else _trace_one_step)(step, init, xs, population, dropped)
+    shapes = one_step.shapes
     kept, unread = (select_names(list(shapes), _listed(names)) for names in (keep, record_only))
     return Outputs(
         Layout(length, _width(shapes) // (population or 1), population),
-        structure,
+        one_step.structure,
         shapes,
         {name: shape for name, shape in shapes.items() if name in kept},
         {name: shape for name, shape in shapes.items() if name not in kept | unread},
         dropped,
     )
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _OneStep:
+    shapes: dict[str, jax.ShapeDtypeStruct]
+    structure: pytree.Structure
+
+
+def _trace_one_step(step: Any, init: Any, xs: Any, population: int | None, dropped: tuple[str, ...]) -> _OneStep:
+    return _OneStep(*named(scan_steps.eval_shape(step, init, xs, 0, 1, population, dropped)[1]))
+
+
+# An empty program, for the sake of `jit`'s cache: a repeated `eval_shape` keeps the device idle for a millisecond.
+_remembered_step = jax.jit(_trace_one_step, static_argnums=(3, 4))
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
