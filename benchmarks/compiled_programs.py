@@ -121,9 +121,8 @@ class Compiler:
             on_device, fetched = kept._replace(obs=self._stored(config.num_steps, config.num_envs)), nothing
             waiting = tree_bytes(on_device.obs)
         else:
-            count = largest_divisor(
-                count, rows_a_piece([field], self._memory if by_nvcomp else None, leave_packed=True) // size
-            )
+            rows = rows_a_piece([field], self._memory if by_nvcomp else None, leave_packed=True, shares_cores=False)
+            count = largest_divisor(count, rows // size)
             on_device, fetched = kept, nothing._replace(obs=self._stored(count * size))
             waiting = _GROUPS_ALIVE * tree_bytes(fetched.obs)
         arguments = Partial(programs.updating.step), state.learner, on_device, fetched, positions, targets, 0, count

@@ -21,6 +21,7 @@ Decoded = TypeVar("Decoded")
 IN_FLIGHT = 4
 _DECODERS = 2  # so that no core idles between the end of one piece and the start of the next
 _DECODED_AT_ONCE = 2**24
+_DECODED_AT_ONCE_ON_SHARED_CORES = 2**26  # whenever decoding takes a core, all of a CPU learner's threads stall
 _RAW_BYTES_A_PIECE = 9 * 2**25  # just over a call to nvCOMP of Craftax rows
 _WIRE_BYTES_A_REQUEST = 2**22
 _RAW_BYTES_A_REQUEST = 2**28  # for data that compress extremely well, to stay far inside the store's limits
@@ -28,19 +29,25 @@ _LARGER_IF_PACKED = 5  # such rows are used up faster, and are never whole in th
 _ROWS_A_REQUEST = 2**16
 
 
-def minibatches_a_piece(size: int, fields: Sequence[Field], device: Any, *, leave_packed: bool = False) -> int:
+def minibatches_a_piece(
+    size: int, fields: Sequence[Field], device: Any, *, leave_packed: bool = False, shares_cores: bool = False
+) -> int:
     """A piece is decoded in one go. Small minibatches share one, since a hand-over would cost more than they do."""
     nvcomp_room = None
     if codec_of(fields, device).name == "nvcomp":
         nvcomp_room = (device.memory_stats() or {}).get("bytes_limit", sys.maxsize)
-    return max(1, rows_a_piece(fields, nvcomp_room, leave_packed) // size)
+    return max(1, rows_a_piece(fields, nvcomp_room, leave_packed, shares_cores) // size)
 
 
-def rows_a_piece(fields: Sequence[Field], nvcomp_room: int | None, leave_packed: bool) -> int:
-    """`nvcomp_room` is the device's memory if nvCOMP decodes the rows, and else None."""
+def rows_a_piece(fields: Sequence[Field], nvcomp_room: int | None, leave_packed: bool, shares_cores: bool) -> int:
+    """`nvcomp_room` is the device's memory if nvCOMP decodes the rows, and else None.
+
+    `shares_cores` says that the rows are for a learner that runs on the cores that decode them.
+    """
     raw_bytes = max(1, sum(field.row_bytes for field in fields))
     decoded_bytes = max(1, sum(field.stored_row_bytes for field in fields)) if leave_packed else raw_bytes
-    wanted = max(_DECODED_AT_ONCE // decoded_bytes, rows_a_call(raw_bytes, nvcomp_room) if nvcomp_room else 0)
+    at_once = _DECODED_AT_ONCE_ON_SHARED_CORES if shares_cores else _DECODED_AT_ONCE
+    wanted = max(at_once // decoded_bytes, rows_a_call(raw_bytes, nvcomp_room) if nvcomp_room else 0)
     return min(wanted, _RAW_BYTES_A_PIECE // raw_bytes, _ROWS_A_REQUEST)
 
 

@@ -25,6 +25,7 @@ class Footprint:
 
     layout: Layout
     device_memory: int
+    is_cpu: bool
     epochs: int
     fields: list[Field]
     kept: set[str]
@@ -68,7 +69,8 @@ class Footprint:
 
     def learning(self, micro_batch_size: int, compressed: bool) -> int:
         by_nvcomp, size = self._by_nvcomp(self._away_fields) if compressed else [], micro_batch_size * self.agents
-        at_most = rows_a_piece(self._away_fields, self.device_memory if by_nvcomp else None, leave_packed=True)
+        nvcomp_room = self.device_memory if by_nvcomp else None
+        at_most = rows_a_piece(self._away_fields, nvcomp_room, leave_packed=True, shares_cores=self.is_cpu)
         rows = size * max(1, min(at_most, self.epochs * self.layout.length * self.layout.width) // size)
         groups = _GROUPS_ALIVE * rows * self.stored_away_row // self.agents
         scratch = max((_scratch("Decompress", rows, field) for field in by_nvcomp), default=0)

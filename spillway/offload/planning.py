@@ -91,6 +91,7 @@ def plan(
     plain = Footprint(
         layout=layout,
         device_memory=memory,
+        is_cpu=accelerator is None,
         epochs=require_int("epochs", epochs, 1),
         fields=outputs.fields,
         kept=set(outputs.kept),

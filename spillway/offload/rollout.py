@@ -204,7 +204,10 @@ class Rollout:
             return
         size = positions.size // total  # over all agents
         fields = [placed.fields[name] for name in away.names]
-        count = largest_divisor(total, minibatches_a_piece(size, fields, away.device, leave_packed=True))
+        at_most = minibatches_a_piece(
+            size, fields, away.device, leave_packed=True, shares_cores=away.device.platform == "cpu"
+        )
+        count = largest_divisor(total, at_most)
         a_request = pieces_a_request(count * size, fields, placed.compression_ratio)
         on_host = fetch_order(np.asarray(positions), count, self._split)
         first_envs = layout.num_envs * np.arange(layout.population or 1)[:, None]
@@ -219,6 +222,12 @@ class Rollout:
             group = staged.decode()
             return Decoded({one.name: wrap_keys(one, group.values[one.name]) for one in fields}, group.checks)
 
+        if len(on_host) == 1:  # there is nothing to read ahead, and starting threads would only add to the wait
+            self.rows_fetched += on_host.size
+            with self._fetch_clock.blocked(after=latest()):
+                only_group = [decode(*fetch(range(1)))]
+            yield 0, count, only_group.pop()  # so that the caller alone keeps it on the device
+            return
         with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode)) as fetched:
             for start in range(0, total, count):
                 self.rows_fetched += on_host[0].size

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 
-from spillway.client import prefetch
 from spillway.offload.steps import scan_steps
+from tests.support.groups import limit_groups
 from tests.support.toy_envs import Darts
 from tests.support.training import TOYS, envs_of, trained
 from tests.support.trees import assert_identical
@@ -80,7 +80,7 @@ def test_sequences_replay_the_memory_that_acted():
 def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settings, piece_bytes):
     if jax.default_backend() != "cpu":
         pytest.skip("only the CPU promises the same bits")
-    monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", piece_bytes)
+    limit_groups(monkeypatch, piece_bytes)
     on_device = trained("device", **SMALL, **settings)[1]
     for storage in ("host", dataset):
         ppo, state = trained(storage, **SMALL, **settings)

@@ -9,10 +9,11 @@ import pytest
 from jax.tree_util import Partial
 
 from spillway import GoneError, InvalidInputError, Retention, SpillwayError, Store, UnavailableError, offload
-from spillway.client import codecs, prefetch
+from spillway.client import codecs
 from spillway.client.codecs.gpu import GpuCodec
 from tests.support import emulated_nvcomp
 from tests.support.emulated_nvcomp import EmulatedNvcomp
+from tests.support.groups import limit_groups
 from tests.support.rest import eventually
 from tests.support.trees import assert_identical, rows_of
 
@@ -46,7 +47,7 @@ def reference(key, xs, positions):
 
 @pytest.fixture(params=["device", "host", "store"])
 def storage(request, monkeypatch):
-    monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", 20_000)  # several groups of several minibatches
+    limit_groups(monkeypatch, 20_000)  # several groups of several minibatches
     return request.getfixturevalue("dataset") if request.param == "store" else request.param
 
 
@@ -263,6 +264,33 @@ def test_later_iterations_are_not_traced_again(storage):
         assert rollout.scan(total, None, POSITIONS)[1].tolist() == [5 * scale] * 12
         counts.append(len(traces))
     assert counts[0] == counts[2]
+
+
+def test_one_function_is_described_anew_for_other_shapes_and_modes():
+    def echo(carry, _):
+        return carry, {"carry": carry, "zero": jnp.zeros(len(carry))}
+
+    for envs, is_x64 in ((3, False), (5, False), (5, True), (3, False)):
+        with jax.enable_x64(is_x64):
+            _, rollout = offload.scan(echo, np.arange(envs, dtype=np.int32), length=2, storage="host")
+            last = next(rollout.minibatches([[2 * envs - 1]]))
+            assert (last["carry"].tolist(), last["zero"].dtype.itemsize) == ([envs - 1], 8 if is_x64 else 4)
+            with pytest.raises(InvalidInputError, match=f"expected 0 to {2 * envs - 1}"):
+                rollout.minibatches([[2 * envs]])
+
+
+@pytest.mark.parametrize(("minibatches", "requests"), [(4, 1), (8, 2)])
+def test_a_learner_on_the_cpu_gets_groups_of_64_mib(proxy, name, minibatches, requests):
+    def images(count, _):
+        return count + 1, jnp.full((4, 2**20), count, jnp.uint8)
+
+    paths, positions = [], np.arange(16 * minibatches).reshape(minibatches, 16) % 12  # 16 MiB a minibatch
+    proxy.fault = lambda method, path: paths.append(path)
+    with Store(proxy.url) as store, jax.default_device(jax.devices("cpu")[0]):
+        _, rollout = offload.scan(images, jnp.uint8(0), length=3, storage=store.dataset(name))
+        _, steps = rollout.scan(lambda carry, minibatch: (carry, minibatch[:, -1]), None, positions)
+    np.testing.assert_array_equal(steps, positions // 4)
+    assert (sum("/gather" in path for path in paths), rollout.rows_fetched) == (requests, positions.size)
 
 
 def test_an_upload_failure_is_raised_and_the_next_rollout_starts_afresh(proxy, name):

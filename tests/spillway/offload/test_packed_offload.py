@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from spillway import offload
-from spillway.client import prefetch
 from tests.support import sparse
+from tests.support.groups import limit_groups
 from tests.support.training import command, summary_in
 from tests.support.trees import assert_identical, rows_of
 
@@ -26,7 +26,7 @@ def device_bytes(rollout):
 
 @pytest.fixture(params=["device", "host", "store"])
 def storage(request, monkeypatch):
-    monkeypatch.setattr(prefetch, "_DECODED_AT_ONCE", 60_000)  # groups with misfits, and one without
+    limit_groups(monkeypatch, 60_000)  # groups with misfits, and one without
     return request.getfixturevalue("dataset") if request.param == "store" else request.param
 
 

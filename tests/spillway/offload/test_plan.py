@@ -70,6 +70,19 @@ def test_a_users_own_step_function_is_planned_from_shapes():
     assert with_loss.peak_bytes["device"] > roomy.peak_bytes["device"] + 3 * 4 * 10_000 * 512
 
 
+def test_a_plan_for_the_cpu_counts_its_larger_groups():
+    if jax.default_backend() != "cpu":
+        pytest.skip("a plan is for the CPU only where there is no accelerator")
+
+    def step(carry, _):
+        return carry, jnp.zeros((16, 2**16), jnp.uint8)
+
+    sizes = {"length": 4096, "minibatch_size": 16, "segment_steps": 1}
+    cpu = offload.plan(step, None, **sizes)
+    accelerator = offload.plan(step, None, **sizes, device_memory=cpu.device_memory)
+    assert cpu.peak_bytes["host"] - accelerator.peak_bytes["host"] == 3 * (64 - 16) * 2**20
+
+
 def test_the_plan_says_what_packing_would_save():
     sizes = "--env", "Breakout-MinAtar", "--num-envs", 8192, "--num-steps", 2048, "--device-memory", "8G"
     plain, packed = planned(*sizes), planned(*sizes, "--pack")
