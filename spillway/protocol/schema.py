@@ -281,15 +281,22 @@ class Schema:
 
     def locate(self, row_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The segment, step and env of each row."""
-        segments, cells = divided(row_ids, self.segment_rows)
-        steps, envs = divided(cells, self.max_envs)
-        return segments, steps, envs
+        segments, cells = self.segments_and_cells(row_ids)
+        return segments, *self.steps_and_envs(cells)
+
+    def segments_and_cells(self, row_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return divided(row_ids, self.segment_rows)
+
+    def steps_and_envs(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return divided(cells, self.max_envs)
 
     def segment_bytes(self, field: Field) -> int:
         return field.row_count(self.max_steps, self.max_envs) * field.stored_row_bytes
 
     def check_fields(self, fields: Sequence[Field]) -> None:
         """Require the same fields as this schema has, in any order."""
+        if tuple(fields) == self.fields:
+            return
         _check_names(fields)
         given = {field.name: field for field in fields}
         for expected in self.fields:

@@ -53,7 +53,6 @@ class _Places:
     segments: np.ndarray  # without repeats
     which: np.ndarray  # each row's index into `segments`
     cells: np.ndarray  # each row's place within its segment
-    envs: np.ndarray
     reach: int  # how many live segments there are from the first of them to the last
 
 
@@ -125,12 +124,13 @@ class Reader:
         if not field.row_bytes or not len(places.cells):
             nothing = np.empty((len(places.cells), field.stored_row_bytes), np.uint8)
             return PackedRows(nothing, places.cells, NO_FRAMES) if field.packing else nothing
-        asked = places.segments, places.which, places.envs if field.per_segment else places.cells
+        cells = self._schema.steps_and_envs(places.cells)[1] if field.per_segment else places.cells
+        asked = places.segments, places.which, cells
         rows = self._columns[field.name].read(*asked, claim) if found is None else found
         return PackedRows(rows, *self._misfits[field.name].read(*asked, claim)) if field.packing else rows
 
     def _locate(self, table: SegmentTable, rows: np.ndarray) -> _Places:
-        segment_of_row, steps, envs = self._schema.locate(rows)
+        segment_of_row, cells = self._schema.segments_and_cells(rows)
         segments, which = _distinct(segment_of_row)
         positions = find(table.ids, segments)
         if (positions == UNSET).any():
@@ -140,16 +140,22 @@ class Reader:
                 raise GoneError(f"row {row} was in segment {segment}, which {self._fate_of(int(segment))}")
             end = self._schema.row_ids(table.next_id)
             raise InvalidInputError(f"there is no row {row}; expected a row id from 0 to {end - 1}")
-        padding = (steps >= table.steps[positions][which]) | (envs >= table.envs[positions][which])
+        if (table.steps[positions] * table.envs[positions] < self._schema.segment_rows).any():
+            self._refuse_padding(table, rows, positions[which], cells)
+        reach = int(positions[-1] - positions[0]) + 1 if len(positions) else 0
+        return _Places(segments, which, cells, reach)
+
+    def _refuse_padding(self, table: SegmentTable, rows: np.ndarray, positions: np.ndarray, cells: np.ndarray) -> None:
+        """`positions` has the place of each row's segment in the table."""
+        steps, envs = self._schema.steps_and_envs(cells)
+        padding = (steps >= table.steps[positions]) | (envs >= table.envs[positions])
         if padding.any():
             first = np.argmax(padding)
-            position = positions[which[first]]
+            position = positions[first]
             raise InvalidInputError(
                 f"row {rows[first]} is padding: it would be step {steps[first]} of env {envs[first]} in segment "
                 f"{table.ids[position]}, which has {table.steps[position]} steps of {table.envs[position]} envs"
             )
-        reach = int(positions[-1] - positions[0]) + 1 if len(positions) else 0
-        return _Places(segments, which, self._schema.cells(steps, envs), envs, reach)
 
     def forget(self, segments: list[int]) -> None:
         """Unmap removed shards, without which their disk space would stay in use."""
