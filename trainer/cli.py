@@ -77,7 +77,14 @@ def _collect_cycles_seldom() -> None:
     atexit.register(gc.freeze)
 
 
+def _report_unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Orbax closes its event loop when one read of a checkpoint fails. Each other read would print a traceback."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
+    sys.unraisablehook = _report_unless_abandoned
     # JAX would take three quarters of the GPU at once, and leave no room for a second trainer.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     use_a_compilation_cache()

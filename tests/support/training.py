@@ -37,7 +37,8 @@ def trained(storage="device", **settings):
 def command(*arguments):
     """What `spillway-train` prints, without the seconds that a new process takes. A refusal is a SystemExit."""
     printed = io.StringIO()
-    with mock.patch.object(sys, "argv", ["spillway-train", *map(str, arguments)]), contextlib.redirect_stdout(printed):
+    argv = ["spillway-train", *map(str, arguments)]
+    with mock.patch.multiple(sys, argv=argv, unraisablehook=sys.unraisablehook), contextlib.redirect_stdout(printed):
         cli.main()
     return printed.getvalue()
 

@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 from spillway import Store
+from tests.support.manual import ROOT
 from tests.support.rest import eventually
+from tests.support.server import run
 from tests.support.training import TOYS, command, started, summary_in
 
 SIZES = "--num-envs", 8, "--num-steps", 16, "--segment-steps", 8, "--total-steps", 128 * 12, "--epochs", 2
@@ -108,5 +110,8 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
     copy = shutil.copytree(finished, tmp_path / "copy")
     for path in copy.glob("checkpoints/29/**/d/*"):
         path.write_bytes(b"")
-    with pytest.raises(SystemExit, match="checkpoints/29 cannot be read"):
-        command("eval", copy)
+    result = run("spillway-train", "eval", copy, cwd=ROOT)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "checkpoints/29 cannot be read" in message
+    assert message.endswith("value of size 0); remove it to use the one before")

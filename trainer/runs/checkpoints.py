@@ -1,5 +1,6 @@
 """Orbax checkpoints. Each is a flat dict of arrays, named by their paths in the state."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ class Checkpoints:
         try:
             arrays = self._manager and self._manager.restore(iterations, args=orbax.args.StandardRestore())
         except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
-            raise DamagedError(f"{where} cannot be read ({error}); remove it to use the one before") from None
+            cause = re.split(r" \[(?:tensorstore_spec|source locations)=", str(error))[0]  # without pages of JSON
+            raise DamagedError(f"{where} cannot be read ({cause}); remove it to use the one before") from None
 
         def restored(name: str, like: Any) -> Any:
             plain = jax.eval_shape(_plain, like) if _is_key(like) else like
