@@ -1,7 +1,9 @@
 """What users' environments really give: each is put right, or refused in one line."""
 
 from functools import partial
+from unittest import mock
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from tests.support.toy_envs import Clock
 from tests.support.training import TOYS
 from tests.support.trees import assert_identical
 from trainer import PpoConfig, train
-from trainer.envs import Actions
+from trainer.envs import Actions, make_envs
 from trainer.envs.checked import CheckedEnvs
 from trainer.envs.opening import open_envs
 from trainer.settings.dqn import DqnConfig
@@ -49,6 +51,21 @@ def changing(names, change):
 def test_other_dtypes_and_shapes_give_the_same_steps(change):
     clean, changed = (play(CheckedEnvs(envs, 4), np.zeros((6, 4), int))[1] for envs in (Clock(4), Clock(4, change)))
     assert_identical(changed, clean)
+
+
+@pytest.mark.parametrize("env", [name for name in gymnax.registered_envs if "MNIST" not in name])  # it downloads
+def test_trusting_an_env_changes_no_dtype(env):
+    envs = make_envs(env, 2)
+    trusted, watched = CheckedEnvs(envs, 2, is_trusted=True), CheckedEnvs(envs, 2)
+    state, obs = jax.eval_shape(watched.reset, KEY)
+    assert jax.eval_shape(trusted.reset, KEY) == (watched.saved(state), obs)
+
+
+def test_the_step_of_a_trusted_env_is_traced_once():
+    kind = type(gymnax.make("CartPole-v1")[0])
+    with mock.patch.object(kind, "step_env", autospec=True, side_effect=kind.step_env) as step:
+        play(CheckedEnvs(make_envs("CartPole-v1", 4), 4, is_trusted=True), np.zeros((2, 4), int))
+    assert step.call_count == 1
 
 
 def test_integer_flags_store_the_true_final_observation(store, name):

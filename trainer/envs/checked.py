@@ -30,6 +30,8 @@ class CheckedEnvs:
         self._envs, self._num_envs = envs, num_envs
         key = jax.random.key(0)
         first = jax.eval_shape(envs.reset, key)
+        if is_trusted:  # their steps change no dtype, so this trace can have the types of later ones, which reuse it
+            first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=False), first)
         step = jax.eval_shape(lambda state: _as_step(envs.step(key, state, self._any_action())), first[0])
         self._state_types = _common_types("state", first[0], step.state)
         self.obs_types = _common_types("obs", first[1], step.obs)
