@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -26,10 +27,17 @@ def deferring(name: str, **placeholders: Any) -> Iterator[None]:
     `placeholders` are attributes that it has without that.
     """
     stand_in = _StandIn(name)
-    if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+    if name not in sys.modules and (spec := _spec_of(name)):
         vars(stand_in).update(placeholders, __spec__=spec)
         sys.modules[name] = stand_in
     try:
         yield
     finally:
         stand_in.withdraw()
+
+
+def _spec_of(name: str) -> ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name)
+    except ModuleNotFoundError:  # the package that would hold it
+        return None

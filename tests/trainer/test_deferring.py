@@ -27,11 +27,12 @@ def test_seaborn_is_loaded_only_when_gymnax_draws_with_it():
     assert result.returncode == 0, result.stderr
 
 
-def test_writing_metrics_does_not_load_pytorch(tmp_path):
+def test_writing_metrics_loads_neither_pytorch_nor_a_cloud_client(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was loaded')")
     script = (
-        "import pathlib, numpy, trainer.runs.metrics as metrics;"
-        "log = metrics.MetricsLog(pathlib.Path(), [{}], 0); log.write(1, 1, numpy.ones(1), {}, {}); log.close()"
+        "import pathlib, sys, numpy, trainer.runs.metrics as metrics;"
+        "log = metrics.MetricsLog(pathlib.Path(), [{}], 0); log.write(1, 1, numpy.ones(1), {}, {}); log.close();"
+        "assert 'google.cloud.storage' not in sys.modules"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT]))}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True, timeout=120)
@@ -61,7 +62,7 @@ def test_a_module_that_was_there_before_is_left_alone(slow_module):
 
 
 def test_others_can_still_tell_whether_a_module_is_installed(slow_module):
-    with deferring(slow_module), deferring("absent_module"):
+    with deferring(slow_module), deferring("absent_module"), deferring("absent_package.module"):
         assert importlib.util.find_spec(slow_module).origin.endswith("slow_module.py")
         with pytest.raises(ModuleNotFoundError):
             __import__("absent_module")

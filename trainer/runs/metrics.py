@@ -11,7 +11,8 @@ import numpy as np
 
 from trainer.deferring import deferring
 
-with deferring("torch", Tensor=np.ndarray):  # tensorboardX would spend seconds on loading it, for type annotations
+# tensorboardX would load PyTorch for type annotations, and Google's client for folders in its cloud. Both are slow.
+with deferring("torch", Tensor=np.ndarray), deferring("google.cloud.storage"):
     from tensorboardX import SummaryWriter
 
 METRICS_FILE = "metrics.jsonl"
