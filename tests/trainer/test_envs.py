@@ -1,13 +1,18 @@
 import importlib.util
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax import wrappers
 
 from spillway import InvalidInputError
+from tests.support.toy_envs import Corridor
 from tests.support.training import TOYS, command, summary_in
+from tests.support.trees import assert_identical
 from trainer.envs import make_envs
+from trainer.envs.opening import open_envs
 
 KEY = jax.random.key(0)
 
@@ -27,6 +32,39 @@ def play(envs, key, actions):
         return result.state, result._replace(state=None)
 
     return jax.lax.scan(step, envs.reset(key)[0], jnp.asarray(actions))[1]
+
+
+class PassingOn:
+    """A wrapper as scripts define their own."""
+
+    def __init__(self, env):
+        self._env = env
+
+    def __getattr__(self, name):
+        return getattr(self._env, name)
+
+
+def steps_of(factory):
+    with open_envs("own", 2, factory=factory) as envs:
+        return play(envs, KEY, np.zeros((3, 2), int))
+
+
+def test_a_wrapped_gymnax_env_gives_its_wrappers_steps():
+    env, params = gymnax.make("Catch-bsuite")
+    wrapped = PassingOn(wrappers.LogWrapper(wrappers.FlattenObservationWrapper(env)))
+    plain = steps_of(lambda _: (env, params))
+    flattened = plain._replace(obs=plain.obs.reshape(3, 2, 50), final_obs=plain.final_obs.reshape(3, 2, 50))
+    assert_identical(steps_of(lambda _: (wrapped, params)), flattened)
+
+
+def test_a_gymnax_env_with_only_a_done_flag_is_explained():
+    env, params = gymnax.make("Catch-bsuite")
+    with pytest.raises(InvalidInputError, match="step must give terminated, truncated and info"):
+        steps_of(lambda _: (wrappers.LegacyStepAPIWrapper(env), params))
+
+
+def test_a_users_own_envs_may_be_wrapped():
+    assert_identical(steps_of(lambda count: PassingOn(Corridor(count))), steps_of(Corridor))
 
 
 def test_gymnasium_keeps_both_ends_and_the_final_observation_for_each_agent():

@@ -12,7 +12,6 @@ from typing import Any
 import gymnasium
 import gymnax
 import jax
-from gymnax.environments.environment import Environment
 
 from spillway import InvalidInputError
 from trainer.envs.gymnasium_envs import GymnasiumEnvs
@@ -91,9 +90,9 @@ def from_factory(factory: Factory, name: str, num_envs: int) -> Envs:
     match made := make():
         case gymnasium.vector.VectorEnv():
             envs: Envs = GymnasiumEnvs(made, make)
-        case (Environment() as env, params):
+        case (env, params) if _has(env, "action_space", "reset", "step"):
             envs = GymnaxEnvs(env, params, num_envs)
-        case Envs():
+        case _ if _has(made, "actions", "reset", "step"):
             envs = made
         case _:
             raise InvalidInputError(
@@ -104,6 +103,11 @@ def from_factory(factory: Factory, name: str, num_envs: int) -> Envs:
         if leaf.shape[:1] != (num_envs,):
             raise InvalidInputError(f"{name} has observations of shape {leaf.shape}; expected [{num_envs}, ...]")
     return envs
+
+
+def _has(env: Any, *members: str) -> bool:
+    """Not `isinstance`: a wrapper has a class of its own, and passes members on through `__getattr__`."""
+    return all(hasattr(env, member) for member in members)
 
 
 def factory_named(name: str) -> Factory:

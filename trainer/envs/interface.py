@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spillway import InvalidInputError
+from spillway.protocol import require_int
 
 
 class Step(NamedTuple):
@@ -34,8 +35,11 @@ class Actions:
     continuous: bool = False
 
     def __post_init__(self) -> None:
-        if np.ndim(self.size):  # a list or an array could not be part of a network's settings
-            object.__setattr__(self, "size", tuple(np.ravel(self.size).tolist()))
+        sizes = tuple(require_int("the size of an action", size, 1) for size in np.ravel(self.size).tolist())
+        if not sizes:
+            raise InvalidInputError("MultiDiscrete actions need at least one size")
+        # Plain integers, since a list or an array could not be part of a network's settings.
+        object.__setattr__(self, "size", sizes if np.ndim(self.size) else sizes[0])
         if self.continuous and isinstance(self.size, tuple):
             raise InvalidInputError(f"continuous actions have one size, the length of their vector, not {self.size}")
 
