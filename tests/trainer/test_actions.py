@@ -17,7 +17,7 @@ from tests.support.training import TOYS, command
 from trainer import PpoConfig, train
 from trainer.envs import Actions
 from trainer.envs.action_spaces import actions_of, native_actions
-from trainer.envs.masks import mask_in, masked
+from trainer.envs.masks import mask_in, masked, without_minus_infinity
 from trainer.ppo.networks import distribution
 
 LOCK = {"env": f"{TOYS}:Lock", "num_envs": 32, "num_steps": 8, "total_steps": 256 * 30, "learning_rate": 0.01}
@@ -128,3 +128,20 @@ def test_a_mask_that_cannot_be_obeyed_is_refused(env, envs, complaint):
 def test_dqn_refuses_several_choices(server, tmp_path):
     with pytest.raises(SystemExit, match="has MultiDiscrete ones; try ppo"):
         command("dqn", "--env", f"{TOYS}:Lock", "--out", tmp_path, "--store", server.url)
+
+
+@pytest.mark.parametrize(("given", "size"), [(np.int64(3), 3), (jnp.int32(3), 3), (jnp.array([[2, 3]]), (2, 3))])
+def test_sizes_from_arrays_are_plain_integers(given, size):
+    assert repr(Actions(given)) == repr(Actions(size))
+
+
+@pytest.mark.parametrize("size", [0, 2.5, "3", (2, 0), ()])
+def test_a_size_that_counts_nothing_is_refused(size):
+    with pytest.raises(InvalidInputError, match="size"):
+        Actions(size)
+
+
+def test_a_mask_overrules_a_network_that_rules_out_all_that_it_allows():
+    logits = without_minus_infinity(jnp.tile(jnp.array([0, -jnp.inf, -jnp.inf]), (200, 1)))
+    pi = distribution(masked(logits, {"action_mask": jnp.tile(jnp.array([0, 0, 1]), (200, 1))}), Actions(3))
+    assert set(pi.sample(jax.random.key(0)).tolist()) == {2}

@@ -27,6 +27,11 @@ def masked(logits: jax.Array, obs: Any) -> jax.Array:
     return jnp.where(allowed, logits, _NEVER)
 
 
+def without_minus_infinity(logits: jax.Array) -> jax.Array:
+    """For a network that rules out actions itself. They stay likelier than masked ones, so a mask has the last word."""
+    return jnp.maximum(logits, _NEVER / 2)
+
+
 def by_choice(outputs: jax.Array, actions: Actions) -> list[jax.Array]:
     """`[N, outputs]` as one array for each of the choices that make up an action."""
     return jnp.split(outputs, np.cumsum(actions.size)[:-1], axis=1)

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from spillway import InvalidInputError
 from trainer.envs import Actions
 from trainer.envs.interface import cleared
-from trainer.envs.masks import by_choice
+from trainer.envs.masks import by_choice, without_minus_infinity
 from trainer.learning.networks import Encoder, Gru, Mlp
+from trainer.learning.variables import require_trainable
 from trainer.ppo.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from trainer.settings.ppo import PpoConfig
 
@@ -46,7 +47,9 @@ class UsersNetwork:
         self._module, self._actions = module, actions
 
     def init(self, key: jax.Array, obs: Any, memory: jax.Array | None) -> Any:
-        return self._module.init(key, obs) if memory is None else self._module.init(key, obs, memory)
+        variables = self._module.init(key, obs) if memory is None else self._module.init(key, obs, memory)
+        require_trainable(variables)
+        return variables
 
     def apply(self, params: Any, obs: Any, memory: Any, ended: jax.Array | None) -> tuple[Any, jax.Array, Any]:
         if memory is None or ended is None:
@@ -67,6 +70,8 @@ class UsersNetwork:
         outputs, value = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), tuple(result[:2]))
         if self._actions.continuous:
             outputs = outputs[0], jnp.broadcast_to(outputs[1], outputs[0].shape)
+        else:
+            outputs = without_minus_infinity(outputs)
         return outputs, value.reshape(-1), None if memory is None else result[2].astype(memory.dtype)
 
     def _check(self, result: Any, rows: int, memory: Any) -> None:

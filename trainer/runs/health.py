@@ -8,6 +8,7 @@ import numpy as np
 
 from spillway import InvalidInputError, SpillwayError
 from trainer.envs.checked import CheckedEnvs
+from trainer.learning.variables import trained_part
 
 log = logging.getLogger("spillway")
 
@@ -31,7 +32,7 @@ class FaultCheck:
 
 def finite_agents(policy: Any, agents: int) -> np.ndarray:
     """Which agents have finite parameters. It is an error if none has."""
-    leaves = jax.tree.leaves(jax.device_get(policy))
+    leaves = jax.tree.leaves(jax.device_get(trained_part(policy)))
     finite = np.all([np.isfinite(leaf).reshape(agents, -1).all(1) for leaf in leaves], axis=0)
     if not finite.any():
         raise SpillwayError("training diverged: the parameters are not finite; try a lower --learning-rate")

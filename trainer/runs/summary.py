@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from trainer.learning.agent import Algorithm
+from trainer.learning.variables import trained_part
 from trainer.runs.health import finite_agents
 from trainer.runs.metrics import known_mean, known_means
 from trainer.runs.packing import packing_gain
@@ -20,7 +21,7 @@ def costs(algorithm: Algorithm, clock: np.ndarray) -> dict[str, Any]:
 
 
 def summary_of(run: Run, algorithm: Algorithm, state: Any, clock: np.ndarray) -> dict[str, Any]:
-    config, policy = run.config, jax.device_get(state.learner.policy)
+    config, policy = run.config, jax.device_get(trained_part(state.learner.policy))
     finite = finite_agents(policy, len(config.agents))
     returns = np.where(finite, known_means(state.returns, len(finite)), np.nan)
     info = run.dataset.info() if run.dataset else {}
