@@ -44,10 +44,11 @@ LAYERS = {
     "store_server.embedded": "store_server.commands store_server.settings store_server.serve store_server.extra",
     "trainer.offload": "spillway",
     "trainer.deferring": "",
-    "trainer.envs": "spillway trainer.deferring",
+    "trainer.cache_key": "",
+    "trainer.envs": "spillway trainer.deferring trainer.cache_key",
     "trainer.settings": "spillway",
     "trainer.learning": "spillway trainer.settings",
-    "trainer.ppo": "spillway trainer.envs trainer.settings trainer.learning",
+    "trainer.ppo": "spillway trainer.cache_key trainer.envs trainer.settings trainer.learning",
     "trainer.dqn": "spillway trainer.envs trainer.settings trainer.learning",
     "trainer.registry": "trainer.settings trainer.learning",
     "trainer.runs": (

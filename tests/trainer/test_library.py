@@ -1,6 +1,7 @@
 """`trainer.train`."""
 
 import contextlib
+import dataclasses
 import json
 
 import flax.linen as nn
@@ -116,6 +117,19 @@ def test_an_nnx_network_learns_continuous_actions_and_acts_on_raw_observations()
     np.testing.assert_allclose(result.act(Darts.shown(aim))[0], jnp.stack([aim, -aim], axis=1), atol=0.1)
 
 
+def test_acting_takes_observations_as_the_network_saw_them_or_says_why_not():
+    result = train(PpoConfig.of(**SMALL | {"env": "Breakout-MinAtar"}))
+    grids, key = np.random.default_rng(0).random((50, 10, 10, 4)) < 0.3, jax.random.key(0)
+    expected = result.act(grids.astype(np.float32), key=key)[0]
+    for same in (grids, grids.astype(np.uint8), grids.astype(float), grids.tolist()):
+        assert_identical(result.act(same, key=key)[0], expected)
+    for other in (grids.transpose(0, 3, 1, 2), grids[0], {"grid": grids}, 1.0):
+        with pytest.raises(InvalidInputError, match=r"obs is .*; expected float32\[N, 10, 10, 4\]"):
+            result.act(other)
+    with pytest.raises(InvalidInputError, match=r"memory has shape \(50, 8\); expected None"):
+        result.act(grids, memory=np.zeros((50, 8)))
+
+
 class Remembering(nn.Module):
     @nn.compact
     def __call__(self, obs, memory):
@@ -149,6 +163,50 @@ def test_a_run_in_a_folder_resumes_only_with_its_own_parts_and_keeps_its_table(t
     pandas.testing.assert_frame_equal(pandas.read_csv(tmp_path / "agents.csv"), pandas.DataFrame(resumed.table()))
 
 
+def test_a_run_resumes_only_with_the_loss_params_that_it_had(tmp_path):
+    def call(wanted, **settings):
+        config = PpoConfig.of(**SMALL | settings, out=tmp_path, anneal=False)
+        return train(config, loss=value_is_the_parameter, loss_params={"wanted": np.array(wanted)})
+
+    call([0.1, 2.0])
+    with pytest.raises(ConflictError, match="was given other loss_params"):
+        call([0.1, 3.0], resume=True, total_steps=512)
+    assert call([0.1, 2.0], resume=True, total_steps=512).curves["wanted"][1].tolist() == [2.0] * 4
+
+
+@dataclasses.dataclass
+class Corridors:
+    """A dataclass that is not frozen has no hash."""
+
+    def __call__(self, num_envs):
+        return Corridor(num_envs)
+
+
+TINY = TOY | {"num_envs": 2, "num_steps": 3, "total_steps": 6, "epochs": 1}
+
+
+def test_the_envs_may_come_from_an_object_without_a_hash():
+    assert train(PpoConfig.of(**TINY), envs=Corridors()).curves["return"].tolist() == [[8.0]]
+
+
+def test_a_loss_sees_values_while_jit_is_disabled():
+    seen = []
+
+    def loss(params, apply, batch, _):
+        seen.extend(batch.reward.tolist())
+        return apply(params, batch.obs)[1].mean()
+
+    with jax.disable_jit():
+        train(PpoConfig.of(**TINY), envs=Corridor, network=LINEAR, loss=loss)
+    assert sorted(seen) == [0, 0, 0, 0, 8, 8]
+
+
+def test_64_bit_mode_may_be_turned_on_between_calls():
+    train(PpoConfig.of(**SMALL))
+    with jax.enable_x64(True):
+        assert np.isfinite(train(PpoConfig.of(**SMALL)).curves["value_loss"]).all()
+
+
 def with_loss(result):
     return {"loss": lambda params, apply, batch, _: result(apply(params, batch.obs)[1])}
 
@@ -162,6 +220,10 @@ def with_loss(result):
         ({"envs": Corridor(4)}, "envs must be a function of num_envs, not a Corridor"),
         (with_loss(lambda value: value), r"the loss gives shapes \[32\]; expected a scalar"),
         (with_loss(lambda value: (value.mean(), {"step": value})), "a metric named 'step'"),
+        (with_loss(lambda value: (value.mean(), {"rows_fetched": value})), "a metric named 'rows_fetched'"),
+        (with_loss(lambda value: (value.mean(), {"critic": {"mean": value}})), "metric 'critic' is a dict; expected"),
+        (with_loss(lambda value: (value.mean(), {0: value})), "a metric named 0; expected one line of text"),
+        (with_loss(lambda value: (value.mean(), {"a\nb": value})), "expected one line of text"),
         ({"loss_params": np.ones(2)}, "no use without a loss"),
         ({"loss": value_is_the_parameter, "loss_params": {"wanted": 1.0}}, "one first axis of variants"),
         ({"loss": value_is_the_parameter, "loss_params": (np.ones(2), np.ones(3))}, r"shapes \(\[2\], \[3\]\)"),

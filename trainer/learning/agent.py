@@ -68,6 +68,11 @@ def settled(build: Callable[..., State]) -> Callable[..., State]:
 
     @jax.jit
     def strongly_typed(*arguments: Any) -> State:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(leaf.dtype), build(*arguments))
+        return jax.tree.map(_without_weak_type, build(*arguments))
 
     return lambda *arguments: jax.device_put(strongly_typed(*arguments), jax.local_devices()[0])
+
+
+def _without_weak_type(leaf: jax.Array) -> jax.Array:
+    """Other leaves are left alone, since a PRNG key has no `astype` under `jax.disable_jit`."""
+    return jnp.asarray(leaf).astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf

@@ -8,6 +8,7 @@ import numpy as np
 
 from spillway import Dataset, Writer
 from spillway.offload import Rollout
+from trainer.cache_key import CacheKey
 from trainer.envs.checked import CheckedEnvs
 from trainer.learning.agent import NOTHING_OWN, Own, no_traffic
 from trainer.learning.teams import team_of
@@ -29,7 +30,8 @@ class Ppo:
         own: Own = NOTHING_OWN,
     ) -> None:
         self.totals = no_traffic()
-        self.programs, self.in_one_jit = _compiled(config.without_values(), envs, _Key(own.network), _Key(own.loss))
+        network, loss = CacheKey(own.network), CacheKey(own.loss)
+        self.programs, self.in_one_jit = _compiled(config.without_values(), envs, network, loss)
         self.acting, self.planned = self.programs.acting, self.programs.planned
         self._config, self._storage, self._loss_params = config, storage, own.loss_params
         self._is_one_jit = storage == "device" and config.num_processes == config.devices == 1 and not config.pack
@@ -66,24 +68,8 @@ class Ppo:
         return column("seed", config.seed, np.uint32), Hyperparameters(**swept, loss_params=loss_params)
 
 
-class _Key:
-    """Two equal networks or losses share programs. One that has no hash, as with a list in it, equals only itself."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: Any) -> bool:
-        return self.value is other.value or self.value == other.value
-
-    def __hash__(self) -> int:
-        try:
-            return hash(self.value)
-        except TypeError:
-            return id(self.value)
-
-
 @lru_cache(maxsize=8)
-def _compiled(config: PpoConfig, envs: CheckedEnvs, network: _Key, loss: _Key) -> tuple[Programs, Any]:
+def _compiled(config: PpoConfig, envs: CheckedEnvs, network: CacheKey, loss: CacheKey) -> tuple[Programs, Any]:
     """Also a whole iteration as one program, for a rollout that stays on the device."""
     team = team_of(config.population, config.devices, config.num_processes)
     programs = Programs(config, envs, team, network.value, loss.value or ppo_loss)

@@ -15,7 +15,7 @@ from trainer.runs.metrics import MetricsLog, known_mean, known_means
 from trainer.runs.picture import save_curve
 from trainer.runs.progress import progress
 from trainer.runs.result import Result
-from trainer.runs.run import Run, device_name, write_json
+from trainer.runs.run import Run, device_name, require_the_same_loss_params, write_json
 from trainer.runs.summary import costs, summary_of
 
 _MOST_RECORDS = 500
@@ -64,7 +64,7 @@ def train(run: Run, algorithm: Algorithm, player: Player) -> Result:
     if run.out:
         save_curve(run.out, config.env, agents)
         write_json(run.out / "summary.json", summary)
-    return Result(agents, *curves.arrays(), summary, state.learner.policy, player)
+    return Result(agents, *curves.arrays(), summary, state.learner.policy, player, run.envs.obs_types)
 
 
 def _about_compiling() -> str:
@@ -85,6 +85,8 @@ def _first_state(run: Run, algorithm: Algorithm) -> tuple[Any, np.ndarray]:
     if not run.checkpoints or not run.first_iteration:
         return state, clock
     saved = run.checkpoints.restore(run.first_iteration, _checkpoint(run, algorithm, state, clock))
+    if run.own.loss_params is not None:
+        require_the_same_loss_params(*(one.learner.hyperparameters.loss_params for one in (saved["state"], state)))
     algorithm.totals.update({name: type(algorithm.totals[name])(value) for name, value in saved["totals"].items()})
     actor = state.actor  # envs whose state went with the process start new episodes
     if actor and run.envs.restorable:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from spillway import InvalidInputError
 from spillway.protocol import require_int
 from trainer.learning.agent import Player
 from trainer.runs.curves import table_of
@@ -23,6 +25,7 @@ class Result:
     """As in `summary.json`."""
     _policy: Any = field(repr=False)
     _player: Player = field(repr=False)
+    _obs_types: Any = field(repr=False)
 
     @property
     def params(self) -> Any:
@@ -37,6 +40,35 @@ class Result:
         """An agent's actions for raw observations `[N, ...]`, and its next memory. Without a key, the likeliest."""
         require_int("agent", agent, 0, len(self.agents) - 1)
         policy = jax.tree.map(lambda leaf: leaf[agent], self._policy) if len(self.agents) > 1 else self._policy
+        obs = _as_in_training(obs, self._obs_types)
+        no_memory = self._player.no_memory(len(jax.tree.leaves(obs)[0]))
         if memory is None:
-            memory = self._player.no_memory(len(jax.tree.leaves(obs)[0]))
+            memory = no_memory
+        elif no_memory is None or np.shape(memory) != no_memory.shape:
+            expected = "None, since the policy is not recurrent" if no_memory is None else no_memory.shape
+            raise InvalidInputError(f"memory has shape {np.shape(memory)}; expected {expected}")
         return self._player.choose(policy, obs, memory, key)
+
+
+def _as_in_training(given: Any, example: Any) -> Any:
+    """In the example's dtypes, with any number of rows. Left alone, a network may flatten rows of another shape."""
+    given = jax.tree.map(jnp.asarray, given, is_leaf=_is_list_of_numbers)
+
+    def fits(leaf: jax.Array, like: Any) -> bool:
+        loses_fractions = jnp.issubdtype(leaf.dtype, jnp.floating) and not jnp.issubdtype(like.dtype, jnp.floating)
+        return leaf.ndim > 0 and leaf.shape[1:] == like.shape[1:] and not loses_fractions
+
+    has_structure = len({jax.tree.structure(given), jax.tree.structure(example)}) == 1
+    if not has_structure or not jax.tree.all(jax.tree.map(fits, given, example)):
+        found = jax.tree.map(lambda leaf: _described(leaf.dtype, *leaf.shape), given)
+        expected = jax.tree.map(lambda like: _described(like.dtype, "N", *like.shape[1:]), example)
+        raise InvalidInputError(f"obs is {found}; expected {expected}")
+    return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), given, example)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+
+def _described(dtype: Any, *shape: int | str) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"

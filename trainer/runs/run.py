@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from spillway import ConflictError, Dataset, InvalidInputError, SpillwayError, Store, Writer
 from trainer.envs.opening import open_envs
@@ -38,6 +39,13 @@ def require_the_same_parts(out: Path, own: Own) -> None:
             f"the run in {out} was given {_parts(then)}, and this is given {_parts(now)}; "
             "call trainer.train with the arguments that it had"
         )
+
+
+def require_the_same_loss_params(saved: Any, given: Any) -> None:
+    """A resumed run goes on with its checkpoint's, so others would be ignored without a word."""
+    pairs = zip(jax.tree.leaves(saved), jax.tree.leaves(given), strict=True)
+    if not all(np.asarray(then).tobytes() == np.asarray(now).tobytes() for then, now in pairs):
+        raise ConflictError("the run was given other loss_params; call trainer.train with the arguments that it had")
 
 
 def _parts(names: list[str]) -> str:
