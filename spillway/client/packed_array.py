@@ -1,6 +1,7 @@
 """Packing in plain JAX, with static shapes. It makes the same bytes as `spillway.protocol.packing`.
 
-All work is on bit patterns, since a device may change a NaN's payload in any operation on floats.
+All work is on bit patterns, since a device may change a NaN's payload in any operation on floats. Ranks and
+dtypes are matched explicitly, since the user's script may have told JAX to refuse implicit promotion.
 """
 
 from collections.abc import Callable
@@ -144,13 +145,15 @@ def _join(packing: Packing, lanes: jax.Array) -> jax.Array:
     bits = packing.bits
     closed_up = sum((lanes >> 8 * place & 0xFF) << bits * place for place in range(4))
     shifts = np.arange(0, 32, 4 * bits, dtype=np.uint32)
-    return (jnp.reshape(closed_up, (len(lanes), -1, len(shifts))) << shifts).sum(axis=-1, dtype=jnp.uint32)
+    shifted = jnp.reshape(closed_up, (len(lanes), -1, len(shifts))) << shifts[None, None]
+    return shifted.sum(axis=-1, dtype=jnp.uint32)
 
 
 def _spare_words(packing: Packing, patterns: jax.Array, odd_so_far: jax.Array) -> list[jax.Array]:
     """The numbers of each row's first odd words, and those words, as uint32."""
-    words = (odd_so_far[:, None, :] <= jnp.arange(packing.spare)[:, None]).sum(axis=-1, dtype=jnp.int32)
-    columns = (words[..., None] * WORD + jnp.arange(WORD)).reshape(len(patterns), -1)
+    slots, places = (jnp.arange(count, dtype=jnp.int32) for count in (packing.spare, WORD))
+    words = (odd_so_far[:, None, :] <= slots[None, :, None]).sum(axis=-1, dtype=jnp.int32)
+    columns = (words[..., None] * WORD + places[None, None]).reshape(len(patterns), -1)
     whole = jnp.take_along_axis(patterns, columns, axis=1, mode="fill", fill_value=0)  # past the row's end
     return [jnp.where(words < packing.words, words + 1, 0).astype(jnp.uint32), whole.view(jnp.uint32)]
 
@@ -161,10 +164,10 @@ def _unpack(packing: Packing, rows: jax.Array) -> jax.Array:
     stream, numbers, spare = jnp.split(rows, [code_end, code_end + packing.spare], axis=1)
     # Computed, since JAX 0.10 is five times slower on a CPU if it has to read the shifts from a constant.
     shifts = jnp.arange(32 // packing.bits, dtype=jnp.uint32) * packing.bits
-    codes = stream[..., None] >> shifts & 2**packing.bits - 1
+    codes = stream[..., None] >> shifts[None, None] & 2**packing.bits - 1
     words = _decode(packing, codes).reshape(count, packing.words, WORD)
     for slot in range(packing.spare):
         word = spare.view(packing.pattern_dtype)[:, None, slot * WORD : (slot + 1) * WORD]
-        is_here = numbers[:, slot, None] == np.arange(1, packing.words + 1, dtype=np.uint32)
+        is_here = numbers[:, slot, None] == np.arange(1, packing.words + 1, dtype=np.uint32)[None]
         words = jnp.where(is_here[..., None], word, words)
     return words.reshape(count, -1)[:, : packing.values]

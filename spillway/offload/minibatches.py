@@ -74,7 +74,7 @@ def _for_each_agent(
     *agents, _, size = positions.shape
     if not agents:
         parts = part_count(split) if split else 1
-        fetched = jax.tree.map(lambda rows: rows.reshape(parts, count, -1, *rows.shape[1:]), fetched)
+        fetched = jax.tree.map(lambda rows: rows.reshape(parts, count, size // parts, *rows.shape[1:]), fetched)
         fetched = jax.tree.map(lambda rows: jax.lax.collapse(rows.swapaxes(0, 1), 1, 3), fetched)
         take = partial(_take_across_devices, split) if split and parts > 1 else _take
         return function(partial(_minibatch, take, on_device), positions, fetched, *rest)

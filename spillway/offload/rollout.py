@@ -104,7 +104,7 @@ class Rollout:
         layout = Layout(lengths.pop(), sum(record["envs"] for record in records), None)
         steps, envs = np.divmod(np.arange(layout.length * layout.num_envs), layout.num_envs)
         in_order = decode_now(placed.fetch(steps, envs, list(keep)), None) if keep else {}
-        kept = {name: rows.reshape(layout.length, -1, *rows.shape[1:]) for name, rows in in_order.items()}
+        kept = {name: rows.reshape(layout.length, layout.num_envs, *rows.shape[1:]) for name, rows in in_order.items()}
         names = [field.name for field in select_fields(schema.fields, fetch)] if fetch else []
         away = Away(lambda: placed, names, device, IdleClock())
         return cls(layout, flatten(example)[1], jax.device_put(kept, device), set(kept), away)

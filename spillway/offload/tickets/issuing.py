@@ -86,7 +86,7 @@ class Issuer:
 
             misfits = (~fits).sum()
             ways = [lambda: with_misfits(jnp.uint32(0)), lambda: with_misfits(first_misfits()), whole]
-            return jax.lax.switch(jnp.int32(misfits > 0) + (misfits > room), ways)
+            return jax.lax.switch(jnp.int32(misfits > 0) + jnp.int32(misfits > room), ways)
 
         return jax.lax.switch(branch, [whole, *(partial(packed, one) for one in wire.compiled_packings(field))])
 

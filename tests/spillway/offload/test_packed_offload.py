@@ -46,6 +46,22 @@ def test_rows_that_do_not_fit_come_back_unchanged(storage):
         ]
 
 
+@pytest.mark.parametrize("is_x64", [False, True])
+def test_a_script_may_refuse_implicit_promotion(is_x64):
+    spill = offload.Spill("host", fields="view", pack=True, segment_steps=6)
+    with jax.enable_x64(is_x64), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for storage in ("device", "host"):
+            _, rollout = offload.scan(replay, None, XS, storage=storage, pack=True, segment_steps=6)
+            assert_identical(rollout.scan(replay, None, POSITIONS)[1], rows_of(XS, POSITIONS))
+        assert_identical(spill.fetch(spill.scan(replay, None, XS)[1]), XS)
+
+
+def test_a_field_with_empty_rows_comes_back(storage):
+    xs = XS | {"nothing": np.zeros((*XS["reward"].shape, 0), np.float32)}
+    _, rollout = offload.scan(replay, None, xs, storage=storage, pack=True)
+    assert_identical(rollout.scan(replay, None, POSITIONS)[1], rows_of(xs, POSITIONS))
+
+
 @pytest.mark.parametrize(("pack", "steps"), [(False, [32] * 4), (True, [128])])
 def test_a_small_rollout_is_one_segment_only_if_it_is_packed(dataset, pack, steps):
     def blank(carry, _):
