@@ -76,7 +76,11 @@ class Threads:
 
     def submit(self, work: Callable[..., Value], *arguments: Any) -> Future[Value]:
         if not _is_exiting:
-            return self._executor.get().submit(work, *arguments)
+            try:
+                return self._executor.get().submit(work, *arguments)
+            except RuntimeError as error:  # the exit may have begun since the check
+                if "new futures after interpreter shutdown" not in str(error):
+                    raise
         done: Future[Value] = Future()
         done.set_result(work(*arguments))
         return done

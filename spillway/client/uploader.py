@@ -47,11 +47,13 @@ class Uploader:
             self._pending.append((encoded, send, sent))
             self._not_encoded += 1
             self._pending_bytes += raw_bytes
-            if len(self._pending) == 1 and is_exiting():
-                self._send_all()
-            elif len(self._pending) == 1:
+            if len(self._pending) > 1:  # whoever is sending takes this one too
+                return sent
+            if not is_exiting():
                 threading.Thread(target=self._send_all, name="spillway-send", daemon=False).start()
-            return sent
+                return sent
+        self._send_all()  # without the lock, which the encoder needs if it got the segment just before the exit began
+        return sent
 
     def _encode(self, encode: Encode, raw_bytes: int) -> Sequence[Buffer] | BaseException:
         """A failure here takes its turn in `_send_next`, so that the segments before it are still stored."""

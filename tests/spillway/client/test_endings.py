@@ -158,3 +158,37 @@ def test_a_script_may_end_in_the_middle_of_its_loops(server, rest):
         server.url,
         rest.name,
     )
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_segment_is_stored_if_the_exit_begins_as_it_is_handed_to_a_thread(server, rest, moment):
+    assert_succeeds(
+        """
+        import faulthandler, threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        writer = Store(sys.argv[1]).dataset(sys.argv[2]).writer()
+        submit, is_handing_over = ThreadPoolExecutor.submit, threading.Event()
+
+        def await_the_exit():
+            is_handing_over.set()
+            while not sys.modules["concurrent.futures.thread"]._shutdown:
+                time.sleep(0.01)
+
+        def slow_submit(*arguments):
+            if sys.argv[3] == "before":
+                await_the_exit()
+            future = submit(*arguments)
+            await_the_exit()
+            return future
+
+        ThreadPoolExecutor.submit = slow_submit
+        threading.Thread(target=writer.add, args=({"x": np.ones((2, 3))},)).start()
+        is_handing_over.wait()
+        """,
+        server.url,
+        rest.name,
+        moment,
+    )
+    assert rest.info()["rows"] == 6
