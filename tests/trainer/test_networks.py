@@ -16,10 +16,9 @@ from trainer import PpoConfig, train
 SMALL = {"env": "CartPole-v1", "num_envs": 4, "num_steps": 32, "total_steps": 256, "epochs": 1, "storage": "device"}
 
 
-def moved(config, network):
+def moved(network):
     """For each collection, whether training changes it."""
-    settings = SMALL | config
-    still, trained = (train(PpoConfig.of(**settings, learning_rate=rate), network=network) for rate in (0, 0.1))
+    still, trained = (train(PpoConfig.of(**SMALL, learning_rate=rate), network=network) for rate in (0, 0.1))
     equal = jax.tree.map(lambda before, after: bool((before == after).all()), still.params, trained.params)
     return {collection: not all(jax.tree.leaves(variables)) for collection, variables in equal.items()}
 
@@ -33,14 +32,14 @@ class WithConstants(nn.Module):
         frequencies = constant("frequencies", lambda: jax.random.normal(self.make_rng("params"), (4, 3)))
         order = constant("order", lambda: jnp.array([2, 0, 1]))
         attention_bias = constant("attention_bias", lambda: jnp.array([0, 0, -jnp.inf]))
-        noise = jax.random.normal(constant("key", lambda: jax.random.key(0)), (3,))
+        noise = constant("scale", lambda: 0.1) * jax.random.normal(constant("key", lambda: jax.random.key(0)), (3,))
         features = jnp.sin(nn.BatchNorm(use_running_average=True)(obs) @ frequencies)[:, order]
         features = nn.softmax(features + noise + attention_bias)
         return nn.Dense(2)(features), nn.Dense(1)(features)
 
 
 def test_only_the_params_collection_is_trained():
-    assert moved({}, WithConstants()) == {"params": True, "constants": False, "batch_stats": False}
+    assert moved(WithConstants()) == {"params": True, "constants": False, "batch_stats": False}
 
 
 def test_a_population_with_constants_resumes_exactly(tmp_path):
@@ -66,7 +65,7 @@ class Adapted(nnx.Module):
 
 
 def test_of_an_nnx_network_every_kind_of_param_is_trained_and_nothing_else():
-    assert moved({}, nnx.bridge.to_linen(Adapted)) == {"params": True, "LoRAParam": True, "Scale": False}
+    assert moved(nnx.bridge.to_linen(Adapted)) == {"params": True, "LoRAParam": True, "Scale": False}
 
 
 class Forbidding(nn.Module):

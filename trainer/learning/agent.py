@@ -73,6 +73,7 @@ def settled(build: Callable[..., State]) -> Callable[..., State]:
     return lambda *arguments: jax.device_put(strongly_typed(*arguments), jax.local_devices()[0])
 
 
-def _without_weak_type(leaf: jax.Array) -> jax.Array:
+def _without_weak_type(leaf: Any) -> jax.Array:
     """Other leaves are left alone, since a PRNG key has no `astype` under `jax.disable_jit`."""
-    return jnp.asarray(leaf).astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
+    array = jnp.asarray(leaf)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
