@@ -37,7 +37,7 @@ class Result:
         return table_of(self.agents, self.steps, self.curves)
 
     def act(self, obs: Any, *, agent: int = 0, key: jax.Array | None = None, memory: Any = None) -> tuple[Any, Any]:
-        """An agent's actions for raw observations `[N, ...]`, and its next memory. Without a key, the likeliest."""
+        """An agent's actions and next memory, for observations `[N, ...]` as stored. Without a key, the likeliest."""
         require_int("agent", agent, 0, len(self.agents) - 1)
         policy = jax.tree.map(lambda leaf: leaf[agent], self._policy) if len(self.agents) > 1 else self._policy
         obs = _as_in_training(obs, self._obs_types)
@@ -58,7 +58,7 @@ def _as_in_training(given: Any, example: Any) -> Any:
         loses_fractions = jnp.issubdtype(leaf.dtype, jnp.floating) and not jnp.issubdtype(like.dtype, jnp.floating)
         return leaf.ndim > 0 and leaf.shape[1:] == like.shape[1:] and not loses_fractions
 
-    has_structure = len({jax.tree.structure(given), jax.tree.structure(example)}) == 1
+    has_structure = jax.tree.structure(given) == jax.tree.structure(example)  # type: ignore[operator]
     if not has_structure or not jax.tree.all(jax.tree.map(fits, given, example)):
         found = jax.tree.map(lambda leaf: _described(leaf.dtype, *leaf.shape), given)
         expected = jax.tree.map(lambda like: _described(like.dtype, "N", *like.shape[1:]), example)
