@@ -3,14 +3,16 @@
 from functools import partial
 from unittest import mock
 
+import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.wrappers.vector import DictInfoToList
 
 from spillway import InvalidInputError
-from tests.support.toy_envs import Clock
+from tests.support.toy_envs import Clock, switches
 from tests.support.training import TOYS
 from tests.support.trees import assert_identical
 from trainer import PpoConfig, train
@@ -171,6 +173,32 @@ def test_a_gymnasium_env_that_fills_one_array_keeps_its_last_observation():
         _, steps = play(envs, np.tile([[0, 2], [1, 0]], (3, 1, 1)))
     assert steps.final_obs[2].tolist() == [[3, 10, 22], [3, 11, 20]]
     assert not steps.obs[2].any()
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_info_may_be_a_list_with_a_dict_for_each_env(is_masked):
+    def taxis(num_envs):
+        return gymnasium.make_vec("Taxi-v4", num_envs, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=3)
+
+    def steps_of(factory):
+        with open_envs("taxis", 4, is_masked, factory) as envs:
+            return jax.device_get(play(envs, np.arange(28).reshape(7, 4) % 3)[1])
+
+    expected = steps_of(taxis)
+    assert expected.truncated.sum() == 8
+    assert_identical(steps_of(lambda num_envs: DictInfoToList(taxis(num_envs))), expected)
+
+
+def test_an_end_without_a_final_observation_is_named():
+    class Silent(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    with (
+        open_envs("silent", 2, factory=lambda num_envs: Silent(switches(num_envs))) as envs,
+        pytest.raises(jax.errors.JaxRuntimeError, match="an episode ended, but the env's info has no 'final_obs'"),
+    ):
+        jax.block_until_ready(play(envs, np.zeros((3, 2, 2), int)))
 
 
 @pytest.mark.slow

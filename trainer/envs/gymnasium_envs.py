@@ -47,7 +47,7 @@ class GymnasiumEnvs:
     def observe_the_mask_in_info(self) -> None:
         """If there is one, as in Taxi, observations become a dict of `observation` and the mask."""
         is_observed = isinstance(self._obs_spaces, dict) and MASK in self._obs_spaces
-        if not is_observed and MASK in (info := self._unused[0].reset(seed=0)[1]):
+        if not is_observed and MASK in (info := _by_key(self._unused[0].reset(seed=0)[1])):
             mask_space = spaces.MultiBinary(_flat_mask(info[MASK][0]).size)
             self._obs_spaces, self._is_mask_in_info = {"observation": self._obs_spaces, MASK: mask_space}, True
 
@@ -91,15 +91,18 @@ class GymnasiumEnvs:
         self._started.append(envs := self._unused.pop() if self._unused else self._make_another())
         keep_final_observations(envs)
         obs, info = envs.reset(seed=int(seed))
-        return np.int32(len(self._started) - 1), self._copied(obs, self._masks(info))
+        return np.int32(len(self._started) - 1), self._copied(obs, self._masks(_by_key(info)))
 
     def _step(self, number: jax.Array, chosen: jax.Array) -> tuple[Any, ...]:
         action, dtype = native_actions(self._action_space, np.asarray(chosen)), self._action_space.dtype
         obs, reward, *flags, info = self._started[int(number)].step(action if dtype is None else action.astype(dtype))
         terminated, truncated = (np.array(flag, bool).reshape(-1) for flag in flags)
+        info = _by_key(info)
         masks = self._masks(info)
         obs, final_obs = self._copied(obs, masks), self._copied(obs, masks)
         for env in np.flatnonzero(terminated | truncated).tolist():
+            if "final_obs" not in info:
+                raise InvalidInputError("an episode ended, but the env's info has no 'final_obs', as SameStep requires")
             last_mask = _flat_mask(info["final_info"].get(MASK, masks)[env]) if self._is_mask_in_info else None
             last = self._copied(info["final_obs"][env], last_mask)
             pairs = list(zip(jax.tree.leaves(final_obs), jax.tree.leaves(last), strict=True))
@@ -111,6 +114,16 @@ class GymnasiumEnvs:
 
 def _dtype_of(space: spaces.Space) -> Any:
     return jax.dtypes.canonicalize_dtype(space.dtype)
+
+
+def _by_key(info: dict[str, Any] | list[dict[str, Any]]) -> dict[str, Any]:
+    """Gymnasium's DictInfoToList gives a dict for each env. This turns them back into one, with a value for each."""
+    if not isinstance(info, list):
+        return info
+    by_key: dict[str, Any] = {key: [one.get(key) for one in info] for key in set().union(*info)}
+    if "final_info" in by_key:
+        by_key["final_info"] = _by_key([one.get("final_info", {}) for one in info])
+    return by_key
 
 
 def _flat_mask(mask: Any) -> np.ndarray:
