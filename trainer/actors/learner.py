@@ -24,7 +24,7 @@ player = Acting
 
 def train(config: LearnerConfig, run: Run) -> Result:
     learner = RemotePpo(config, run)
-    run.save_settings(micro_batch_size=learner.ppo.planned.micro_batch_size)
+    run.keep_sizes(micro_batch_size=learner.ppo.planned.micro_batch_size)
     result = loop.train(run, learner, learner.ppo.acting)
     learner.announce_the_end()
     return result

@@ -13,5 +13,4 @@ def train(config: DqnConfig, run: Run) -> Result:
     assert run.dataset
     dataset = run.store.dataset(run.dataset.name, example=Transition(run.envs.obs_types, 0, 0, 0, 0))
     dqn = Dqn(config, run.envs, dataset, run.writer())
-    run.save_settings()
     return loop.train(run, dqn, player(config, run.envs))

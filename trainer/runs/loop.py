@@ -35,6 +35,7 @@ def train(run: Run, algorithm: Algorithm, player: Player) -> Result:
         bar.say(f"Training on {device_name()}")
         bar.say(_about_compiling())
         state, clock = _first_state(run, algorithm)
+        run.save_settings()  # only now, so that a resume that is refused leaves the earlier ones
         saved_at = time.monotonic()
         for done in range(first + 1, config.iterations + 1):
             began = time.perf_counter()

@@ -25,7 +25,7 @@ def train(config: PpoConfig, run: Run) -> Result:
     ppo = Ppo(config, run.envs, storage, run.own)
     if len(set(run.team.all_gather(ppo.planned.micro_batch_size).tolist())) > 1:
         raise SpillwayError("the processes' devices differ in memory; give them all one --micro-batch-size")
-    run.save_settings(segment_steps=ppo.planned.segment_steps, micro_batch_size=ppo.planned.micro_batch_size)
+    run.keep_sizes(segment_steps=ppo.planned.segment_steps, micro_batch_size=ppo.planned.micro_batch_size)
     try:
         return loop.train(run, ppo, ppo.acting)
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either, by where it allocates

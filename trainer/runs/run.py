@@ -127,9 +127,11 @@ class Run:
             first_step += 1
         return self.dataset.writer(name, first_step=first_step, resume=True, pack=self.config.pack)
 
-    def save_settings(self, **planned: Any) -> None:
-        """With the sizes that were planned for this device, which a resumed run must keep on any other."""
+    def keep_sizes(self, **planned: Any) -> None:
+        """They were planned for this device, and a resumed run must have the same on any other."""
         self.config = replace(self.config, **planned)
+
+    def save_settings(self) -> None:
         if self.dataset:
             self.store.dataset(self.dataset.name, attrs=self._attrs())
         if self.out:
