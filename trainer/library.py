@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from spillway import InvalidInputError
 from trainer.registry import ALGORITHMS
 from trainer.settings.loading import completed
@@ -42,6 +40,7 @@ def train(
         progress: Say on stderr how it is going.
     """
     from trainer.learning.agent import Own
+    from trainer.learning.loss_params import by_variant
     from trainer.runs.processes import joined
 
     if not isinstance(config, RunConfig):
@@ -50,7 +49,7 @@ def train(
         raise InvalidInputError("only PPO takes a network or a loss of your own")
     _require_kinds(envs, network, loss, loss_params)
     if isinstance(config, PpoConfig):
-        loss_params, variants = _by_variant(loss_params)
+        loss_params, variants = by_variant(loss_params)
         config = replace(config, variants=variants)
     config = completed(config)
 
@@ -68,15 +67,3 @@ def _require_kinds(envs: Any, network: Any, loss: Any, loss_params: Any) -> None
         raise InvalidInputError("network must be an instance of a flax.linen.Module; nnx.bridge.to_linen makes one")
     if loss_params is not None and loss is None:
         raise InvalidInputError("loss_params has no use without a loss that reads them")
-
-
-def _by_variant(loss_params: Any) -> tuple[Any, int]:
-    """The pytree with NumPy leaves, and the length of their first axis."""
-    import jax
-
-    arrays = jax.tree.map(np.asarray, loss_params)
-    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(arrays)} or {(1,)}
-    if len(lengths) > 1 or lengths & {(), (0,)}:
-        shapes = jax.tree.map(lambda leaf: list(leaf.shape), arrays)
-        raise InvalidInputError(f"loss_params has shapes {shapes}; expected arrays with one first axis of variants")
-    return arrays, lengths.pop()[0]

@@ -169,8 +169,10 @@ def test_a_run_resumes_only_with_the_loss_params_that_it_had(tmp_path):
         return train(config, loss=value_is_the_parameter, loss_params={"wanted": np.array(wanted)})
 
     call([0.1, 2.0])
+    settings = (tmp_path / "settings.json").read_text()
     with pytest.raises(ConflictError, match="was given other loss_params"):
         call([0.1, 3.0], resume=True, total_steps=512)
+    assert (tmp_path / "settings.json").read_text() == settings
     assert call([0.1, 2.0], resume=True, total_steps=512).curves["wanted"][1].tolist() == [2.0] * 4
 
 
@@ -201,6 +203,16 @@ def test_a_loss_sees_values_while_jit_is_disabled():
     assert sorted(seen) == [0, 0, 0, 0, 8, 8]
 
 
+def test_loss_params_may_be_infinite_or_as_large_as_their_dtype_allows():
+    def loss(params, apply, batch, hyperparameters):
+        limit, mask, scale = hyperparameters.loss_params
+        return apply(params, batch.obs)[1].mean(), {"seen": jnp.isinf(limit) & (mask == 2**31 - 1) & (scale == 3)}
+
+    given = np.array([np.inf]), np.array([2**31 - 1]), jnp.array([3], jnp.bfloat16)
+    result = train(PpoConfig.of(**TINY), envs=Corridor, network=LINEAR, loss=loss, loss_params=given)
+    assert result.curves["seen"].tolist() == [[1.0]]
+
+
 def test_64_bit_mode_may_be_turned_on_between_calls():
     train(PpoConfig.of(**SMALL))
     with jax.enable_x64(True):
@@ -209,6 +221,10 @@ def test_64_bit_mode_may_be_turned_on_between_calls():
 
 def with_loss(result):
     return {"loss": lambda params, apply, batch, _: result(apply(params, batch.obs)[1])}
+
+
+def with_wanted(values):
+    return {"loss": value_is_the_parameter, "loss_params": {"wanted": values}}
 
 
 @pytest.mark.parametrize(
@@ -227,6 +243,11 @@ def with_loss(result):
         ({"loss_params": np.ones(2)}, "no use without a loss"),
         ({"loss": value_is_the_parameter, "loss_params": {"wanted": 1.0}}, "one first axis of variants"),
         ({"loss": value_is_the_parameter, "loss_params": (np.ones(2), np.ones(3))}, r"shapes \(\[2\], \[3\]\)"),
+        (with_wanted(np.array([1, 2**31])), "holds 2147483648, which does not fit JAX's int32"),
+        (with_wanted(np.array([1.0, -1e39])), r"holds -1e\+39, which does not fit JAX's float32"),
+        (with_wanted(np.array(["huber", "mse"])), r"loss_params\['wanted'\] has dtype <U5; expected numbers"),
+        (with_wanted(np.array([None, 1.0])), "has dtype object; expected numbers"),
+        (with_wanted(jax.random.split(jax.random.key(0))), "holds PRNG keys; pass jax.random.key_data"),
     ],
 )
 def test_a_part_that_does_not_fit_is_explained(own, complaint):
