@@ -3,6 +3,7 @@
 from functools import partial
 from unittest import mock
 
+import flax.linen as nn
 import gymnasium
 import gymnax
 import jax
@@ -135,6 +136,37 @@ def test_dqn_names_it_too(server):
     config = DqnConfig.of(env="clock", num_envs=4, num_steps=16, total_steps=4000, store=server.url)
     with pytest.raises(InvalidInputError, match="reward is not finite in env 2 at step 20"):
         train(config, envs=spoiling("reward", 20))
+
+
+class Alone(Clock):
+    """It also observes its neighbours, of whom there are none."""
+
+    def reset(self, key):
+        steps, obs = super().reset(key)
+        return steps, self.with_neighbours(obs)
+
+    def step(self, key, steps, action):
+        step = super().step(key, steps, action)
+        return step._replace(obs=self.with_neighbours(step.obs), final_obs=self.with_neighbours(step.final_obs))
+
+    def with_neighbours(self, obs):
+        return obs | {"neighbours": jnp.zeros((len(self.zeros), 0, 2))}
+
+
+class RemembersTheTime(nn.Module):
+    @nn.compact
+    def __call__(self, obs, memory):
+        return nn.Dense(2)(memory), nn.Dense(1)(memory), memory + obs["time"]
+
+
+def test_an_observation_may_have_an_empty_part_in_ppo():
+    config = PpoConfig.of(**SIZES, storage="device", recurrent=True, num_seeds=2)
+    assert train(config, envs=Alone, network=RemembersTheTime()).summary["final_returns"] == [5, 5]
+
+
+def test_an_observation_may_have_an_empty_part_in_dqn(server):
+    config = DqnConfig.of(env="clock", num_envs=4, num_steps=8, total_steps=96, min_rows=16, store=server.url)
+    assert train(config, envs=Alone).summary["final_return"] == 5
 
 
 class Unlucky(Clock):

@@ -185,7 +185,8 @@ class Dqn:
             target = optax.periodic_update(policy, learner.target, updates, self._config.target_period)
             return Learner(policy, target, optimiser_state, updates), (loss, errors)
 
-        batches = jax.tree.map(lambda leaf: leaf.reshape(self._config.updates, -1, *leaf.shape[1:]), transitions)
+        by_update = self._config.updates, self._config.batch_size
+        batches = jax.tree.map(lambda leaf: leaf.reshape(*by_update, *leaf.shape[1:]), transitions)
         return jax.lax.scan(update, learner, batches)
 
     def _loss(self, policy: Any, target: Any, batch: Minibatch) -> tuple[jax.Array, jax.Array]:

@@ -59,7 +59,8 @@ class UsersNetwork:
             outputs, value, memory = self._step(params, inputs[0], memory)
             return cleared(inputs[1], memory), (outputs, value)
 
-        by_time = jax.tree.map(lambda rows: rows.reshape(len(memory), -1, *rows.shape[1:]).swapaxes(0, 1), (obs, ended))
+        by_sequence = len(memory), len(ended) // len(memory)
+        by_time = jax.tree.map(lambda rows: rows.reshape(*by_sequence, *rows.shape[1:]).swapaxes(0, 1), (obs, ended))
         memory, results = jax.lax.scan(step, memory, by_time)
         outputs, value = jax.tree.map(lambda steps: jax.lax.collapse(steps.swapaxes(0, 1), 0, 2), results)
         return outputs, value, memory

@@ -48,5 +48,5 @@ def _latest_observations(run: Run, state: Any) -> Any:
         assert run.dataset
         latest = run.dataset.segments()[-1:]
         return [run.dataset.gather(one["first_row"] + np.arange(one["envs"]), fields="obs").data for one in latest]
-    leading = 2 if len(run.config.agents) > 1 else 1
-    return jax.tree.map(lambda obs: np.asarray(obs).reshape(-1, *obs.shape[leading:]), state.actor.obs)
+    obs = jax.device_get(state.actor.obs)
+    return jax.tree.map(np.concatenate, obs) if len(run.config.agents) > 1 else obs
