@@ -106,6 +106,20 @@ def test_a_run_is_not_overwritten_or_bent(finished, flags, complaint):
     assert [path.name for path in finished.glob("checkpoints/*")] == ["29"]
 
 
+def test_a_refused_resume_leaves_the_dataset_as_it_was(server, store, name, tmp_path):
+    flags = "ppo", "--env", "CartPole-v1", *SIZES, "--store", server.url, "--dataset", name, "--out", tmp_path
+    command(*flags, "--retain", "all")
+    dataset = store.dataset(name)
+    before = dataset.info()["attrs"], dataset.segments()
+    with pytest.raises(SystemExit, match="less than the 1536 that the run has taken"):
+        command(*flags, "--resume", "--retain", 1, "--total-steps", 256)
+    assert (dataset.info()["attrs"], dataset.segments()) == before
+
+    command(*flags, "--resume", "--retain", 2, "--total-steps", 128 * 13)
+    assert dataset.info()["attrs"]["config"]["retain"] == 2
+    assert {record["iteration"] for record in dataset.segments()} == {11, 12}
+
+
 def test_a_damaged_checkpoint_is_named(finished, tmp_path):
     copy = shutil.copytree(finished, tmp_path / "copy")
     for path in copy.glob("checkpoints/29/**/d/*"):

@@ -77,7 +77,7 @@ class Run:
             self._claim(self.out)
         if config.retention and url is None:
             self.store = stack.enter_context(Store(data=self.out and self.out / "store", timeout=config.store_timeout))
-        self.dataset = self._declare() if config.retention else None
+        self.dataset = self._open_dataset() if config.retention else None
         if self.dataset and not self.out and not config.dataset:  # nobody has asked to keep it, or knows its name
             stack.callback(self._discard, self.dataset)
 
@@ -107,13 +107,18 @@ class Run:
                 f"choose another --dataset, or run `spillway-store rm {name}`"
             )
 
-    def _declare(self) -> Dataset:
-        assert self.config.dataset
-        self.require_unused(self.config.dataset)
-        return self.store.dataset(self.config.dataset, attrs=self._attrs(), retention=self.config.retention)
+    def _open_dataset(self) -> Dataset:
+        """A resume may yet be refused, so it must not lower the retention, which evicts at once."""
+        name = self.config.dataset
+        assert name
+        self.require_unused(name)
+        if self.is_resumed and any(info["name"] == name for info in self.store.datasets()):
+            return self.store.dataset(name)
+        return self._declare(name)
 
-    def _attrs(self) -> dict[str, Any]:
-        return {"algorithm": self.config.command, "config": self.config.recorded()}
+    def _declare(self, name: str) -> Dataset:
+        attrs = {"algorithm": self.config.command, "config": self.config.recorded()}
+        return self.store.dataset(name, attrs=attrs, retention=self.config.retention)
 
     def writer(self) -> Writer:
         """It takes over from any earlier process of this run, whose segments past the checkpoint are dropped."""
@@ -133,7 +138,7 @@ class Run:
 
     def save_settings(self) -> None:
         if self.dataset:
-            self.store.dataset(self.dataset.name, attrs=self._attrs())
+            self._declare(self.dataset.name)
         if self.out:
             saved = {"command": self.config.command, "config": self.config.recorded() | {"store": self.config.store}}
             write_json(self.out / SETTINGS_FILE, saved | ({"own": self.own.names()} if self.own.names() else {}))
