@@ -11,6 +11,7 @@ from tests.support.manual import ROOT
 from tests.support.rest import eventually
 from tests.support.server import run
 from tests.support.training import TOYS, command, started, summary_in
+from trainer import PpoConfig, train
 
 SIZES = "--num-envs", 8, "--num-steps", 16, "--segment-steps", 8, "--total-steps", 128 * 12, "--epochs", 2
 EVERYTHING = "--env", "Pendulum-v1", "--recurrent", "--num-minibatches", 4, "--micro-batch-size", 16, "--num-seeds", 2
@@ -118,6 +119,17 @@ def test_a_refused_resume_leaves_the_dataset_as_it_was(server, store, name, tmp_
     command(*flags, "--resume", "--retain", 2, "--total-steps", 128 * 13)
     assert dataset.info()["attrs"]["config"]["retain"] == 2
     assert {record["iteration"] for record in dataset.segments()} == {11, 12}
+
+
+def test_a_resume_from_python_keeps_the_settings_that_it_leaves_out(server, store, name, tmp_path):
+    flags = "ppo", "--env", "CartPole-v1", *SIZES, "--store", server.url, "--dataset", name, "--out", tmp_path
+    command(*flags, "--retain", "all", "--store-timeout", 7)
+    before = summary_in(tmp_path)["config"]
+
+    assert PpoConfig.of(resume=True, out=tmp_path).total_steps == 128 * 12
+    train(PpoConfig.of(resume=True, out=str(tmp_path), store=server.url, total_steps=128 * 13))
+    assert summary_in(tmp_path)["config"] == before | {"total_steps": 128 * 13}
+    assert {record["iteration"] for record in store.dataset(name).segments()} == set(range(13))
 
 
 def test_a_damaged_checkpoint_is_named(finished, tmp_path):

@@ -16,7 +16,7 @@ from trainer.ppo.acting import Acting
 from trainer.ppo.state import Actor, Boundary, Policy, Transition
 from trainer.runs.health import FaultCheck
 from trainer.runs.run import device_name
-from trainer.settings.loading import typed
+from trainer.settings.conversion import typed
 from trainer.settings.ppo import ActorConfig, LearnerConfig
 from trainer.settings.run import store_url
 

@@ -19,8 +19,9 @@ from trainer.registry import ALGORITHMS
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.metrics import known_mean
 from trainer.runs.run import require_the_same_parts
+from trainer.settings.conversion import typed
 from trainer.settings.evaluation import EvalConfig
-from trainer.settings.loading import read_saved, typed
+from trainer.settings.saved import read_saved
 
 
 def evaluate(options: EvalConfig) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from spillway import ConflictError, Dataset, InvalidInputError, Store, UnavailableError
-from trainer.settings.loading import read_saved
 from trainer.settings.rendering import RenderConfig
 from trainer.settings.run import store_url
+from trainer.settings.saved import read_saved
 
 _LEAST_EDGE, _SHOWN_EDGE = 5, 320
 _MOST_CHANNELS = 16

@@ -16,8 +16,8 @@ from trainer.envs.opening import open_envs
 from trainer.learning.agent import Own
 from trainer.learning.teams import Team
 from trainer.runs.checkpoints import Checkpoints
-from trainer.settings.loading import SETTINGS_FILE, read_saved
 from trainer.settings.run import RunConfig, store_url
+from trainer.settings.saved import SETTINGS_FILE, read_saved
 
 
 def device_name() -> str:

@@ -1,26 +1,21 @@
 """A command's settings. Flags override the TOML file, which overrides a resumed run's, and all the preset's."""
 
 import argparse
-import difflib
-import json
 import tomllib
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any
 
-import numpy as np
-import pydantic
 import tyro
 
 from spillway import InvalidInputError
 from trainer.settings.checks import flag
 from trainer.settings.cluster import own_settings
-from trainer.settings.run import RunConfig
+from trainer.settings.conversion import typed
+from trainer.settings.run import Config, RunConfig, over_preset
+from trainer.settings.saved import settings_to_resume
 
-Config = TypeVar("Config", bound=RunConfig)
-
-SETTINGS_FILE = "settings.json"
 _FREE_ON_RESUME = {
     *("total_steps", "checkpoint_seconds", "store_timeout", "retain", "segment_steps", "store", "pack", "devices")
 }
@@ -40,11 +35,12 @@ def _layered(kind: type[RunConfig], *, args: Sequence[str], prog: str) -> RunCon
     own = own_settings(cluster, out) if cluster and hasattr(kind, "cluster") else {}
     if early.get("resume", given.get("resume")):
         out = own.get("out", out)
-        saved = _settings_to_resume(kind, out)
+        saved = settings_to_resume(kind, out)
         if not saved and "env" not in early | given:  # with --env, one command serves a job's start and its restarts
             raise InvalidInputError(f"there is no run to resume in {out}")
     chosen: dict[str, Any] = {name: early[name] for name in ("env", "preset") if name in early}
-    config = tyro.cli(kind, args=args, prog=prog, default=kind.of(**saved | given | typed(kind, chosen, "flag")))
+    defaults = over_preset(kind, saved | given | typed(kind, chosen, "flag"))
+    config = tyro.cli(kind, args=args, prog=prog, default=defaults)
     config = replace(config, **own)
     if "sweep" in early:  # of a repeated flag, tyro keeps only the last
         config = replace(config, sweep=tuple(early["sweep"]))  # type: ignore[call-arg]
@@ -60,7 +56,7 @@ def completed(config: Config) -> Config:
     if cluster := getattr(config, "cluster", None):
         config = replace(config, **own_settings(cluster, None))
     if config.resume:
-        saved = _settings_to_resume(type(config), config.out)
+        saved = settings_to_resume(type(config), config.out)
         chosen_then: dict[str, Any] = {name: saved.get(name) for name, value in vars(config).items() if value is None}
         config = replace(config, **chosen_then)
         _require_unchanged(config, saved)
@@ -68,64 +64,10 @@ def completed(config: Config) -> Config:
     return config
 
 
-def _settings_to_resume(kind: type[RunConfig], out: str | Path | None) -> dict[str, Any]:
-    """Empty if the run has not begun."""
-    if not out:
-        raise InvalidInputError("--resume needs --out, the folder of the run")
-    if not Path(out, SETTINGS_FILE).expanduser().exists():
-        return {}
-    saved = read_saved(Path(out))
-    if saved.command != kind.command:
-        raise InvalidInputError(f"{out} holds a run of `spillway-train {saved.command}`, not of `{kind.command}`")
-    return {"mask_actions": False} | typed(kind, saved.config, out)  # the first release did not record it
-
-
 def _require_unchanged(config: RunConfig, saved: dict[str, Any]) -> None:
     for name in saved.keys() - _FREE_ON_RESUME:
         if getattr(config, name) != saved[name]:
             raise InvalidInputError(f"the run in {config.out} has {flag(name)} {saved[name]}, which cannot change")
-
-
-class Saved(NamedTuple):
-    command: str
-    config: dict[str, Any]
-    own: list[str]
-    """The arguments that Python code gave to `train`, which no file can hold."""
-
-
-def read_saved(out: Path) -> Saved:
-    """What the folder of a run says about it."""
-    path = (out / SETTINGS_FILE).expanduser()
-    try:
-        saved = json.loads(path.read_bytes())
-        return Saved(saved["command"], saved["config"], saved.get("own", []))
-    except FileNotFoundError:
-        raise InvalidInputError(f"{out} is not the --out folder of a run: it has no {SETTINGS_FILE}") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise InvalidInputError(f"{path} is damaged: {error!r}") from None
-
-
-def typed(kind: type[RunConfig], values: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """Plain values as the types that the settings have."""
-    hints = get_type_hints(kind)
-    types = {field.name: hints[field.name] for field in fields(kind)}
-    converted = {}
-    for key, value in values.items():
-        if (name := key.replace("-", "_")) not in types:
-            near = " or ".join(difflib.get_close_matches(name.lower(), types, 2))
-            advice = f"did you mean {near}?" if near else "the settings are the flags of --help, outside any [table]"
-            raise InvalidInputError(f"{source}: there is no setting {key!r}; {advice}")
-        if name in converted:
-            raise InvalidInputError(f"{source}: {name} is set twice")
-        if name == "sweep" and isinstance(value, Mapping):
-            value = [f"{axis}={','.join(map(str, np.ravel(points)))}" for axis, points in value.items()]
-        if isinstance(value, bool) and types[name] is not bool:  # pydantic would take it for 0 or 1
-            raise InvalidInputError(f"{source}: {key} = {value!r}: expected a number or a name")
-        try:
-            converted[name] = pydantic.TypeAdapter(types[name]).validate_python(value)
-        except pydantic.ValidationError as error:
-            raise InvalidInputError(f"{source}: {key} = {value!r}: {error.errors()[0]['msg']}") from None
-    return converted
 
 
 def _early_flags(arguments: Sequence[str]) -> dict[str, Any]:

@@ -6,13 +6,15 @@ import secrets
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import tyro
 
 from spillway import InvalidInputError, Retention
 from spillway.protocol import check_dataset_name, require_int
 from trainer.settings.checks import require_counts, require_numbers
+from trainer.settings.conversion import typed
+from trainer.settings.saved import settings_to_resume
 
 Family = Literal["classic", "continuous", "minatar", "craftax", "craftax-pixels", "atari"]
 
@@ -109,8 +111,10 @@ class RunConfig:
 
     @classmethod
     def of(cls, **given: Any) -> Self:
-        """The given settings over the defaults of their family of tasks."""
-        return cls(**cls.presets.get(given.get("preset") or family_of(given.get("env", cls.env)), {}) | given)
+        """The given settings, over those of the run in `out` if `resume` is set, over the defaults of the task."""
+        run = typed(cls, {"resume": given.get("resume", False), "out": given.get("out")}, "config")
+        saved = settings_to_resume(cls, run["out"]) if run["resume"] and run["out"] else {}
+        return over_preset(cls, saved | given)
 
     def check(self) -> None:
         require_int("--seed", self.seed, 0, 2**32 - 1)
@@ -156,3 +160,12 @@ class RunConfig:
 
     def recorded(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name not in _UNRECORDED}
+
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def over_preset(kind: type[Config], given: dict[str, Any]) -> Config:
+    """The given settings over the defaults of their family of tasks."""
+    family = given.get("preset") or family_of(given.get("env", kind.env))
+    return kind(**kind.presets.get(family, {}) | given)
