@@ -28,7 +28,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 def _train(config: RunConfig) -> str:
     name = config.dataset or config.new_name()
-    out = (config.out or Path("runs", name)).expanduser()
+    out = Path(os.path.expanduser(config.out or Path("runs", name)))
     if config.retention and not config.resume:
         config = replace(config, dataset=name)
     return reports.summary(library.train(replace(config, out=out), progress=True).summary, out)

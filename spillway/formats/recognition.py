@@ -45,7 +45,8 @@ def read(source: Where | Sequence[Where], *, fields: str | Sequence[str] | None 
         source: A Minari dataset, flat HDF5, Zarr with `episode_ends`, a Flashbax Vault, or `.npz` files.
         fields: Only these arrays or subtrees.
     """
-    paths = [Path(one).expanduser() for one in ([source] if isinstance(source, str | os.PathLike) else source)]
+    sources = [source] if isinstance(source, str | os.PathLike) else source
+    paths = [Path(os.path.expanduser(one)) for one in sources]
     wanted = [fields] if isinstance(fields, str) else fields
     for path in paths:
         if not path.exists():

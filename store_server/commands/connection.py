@@ -26,7 +26,7 @@ def connected(url: str | None, data: Path | None = None) -> Iterator[Transport]:
     url, token = url or os.environ.get("SPILLWAY_URL") or _DEFAULT_URL, os.environ.get("SPILLWAY_TOKEN", "").strip()
     with ExitStack() as stack:
         if data:
-            embedded = EmbeddedStore(_data_directory(data.expanduser()), token)
+            embedded = EmbeddedStore(_data_directory(Path(os.path.expanduser(data))), token)
             stack.callback(embedded.stop)
             url = embedded.url
         store = stack.enter_context(closing(Transport(url, token, _TIMEOUT_SECONDS)))

@@ -1,5 +1,6 @@
 """`export --format minari`."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ def export_minari(dataset: RemoteDataset, options: Export) -> None:
         raise InvalidInputError(
             "--format minari writes whole episodes to a folder, so it takes no S3 and no --segments"
         )
-    destination = Path(options.destination).expanduser().resolve()
+    destination = Path(os.path.expanduser(options.destination)).resolve()
     _require_room(destination, options.overwrite)
     info = dataset.info()
     snapshot = Snapshot.take(dataset, {"writer": options.writer}, info["uid"])

@@ -1,5 +1,6 @@
 """The `import` command."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +37,7 @@ _NPZ_FLAGS = ("no_env_axis", "fields", "per_segment", "max_steps", "iteration")
 def run(options: Import) -> None:
     first = options.sources[0]
     with connected(options.store) as store:
-        if len(options.sources) == 1 and (is_url(first) or _is_export(Path(first).expanduser())):
+        if len(options.sources) == 1 and (is_url(first) or _is_export(Path(os.path.expanduser(first)))):
             target = _import_export(store, options)
         else:
             target = _import_files(store, options)
@@ -83,7 +84,7 @@ def _import_export(store: Transport, options: Import) -> Target:
 
 
 def _import_files(store: Transport, options: Import) -> Target:
-    paths = [Path(source).expanduser() for source in options.sources]
+    paths = [Path(os.path.expanduser(source)) for source in options.sources]
     for source, path in zip(options.sources, paths, strict=True):
         if is_url(source) or (path.is_dir() and len(paths) > 1):
             raise InvalidInputError(f"{source} is not a file; import one export or folder at a time")

@@ -59,7 +59,7 @@ def is_url(name: str) -> bool:
 @contextmanager
 def open_place(name: str, *, read_only: bool) -> Iterator[Place]:
     if not is_url(name):
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         if path.exists() and not path.is_dir():
             raise InvalidInputError(f"{name} is a file; expected a folder")
         yield Place(name, LocalStore(path, read_only=read_only))

@@ -2,12 +2,13 @@
 
 import fcntl
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from spillway.protocol.errors import ConflictError, DamagedError
+from spillway.protocol.errors import ConflictError, DamagedError, InvalidInputError
 from store_server.storage import files
 from store_server.storage.zarr_metadata import FORMAT_VERSION
 
@@ -16,7 +17,7 @@ REBUILD_ADVICE = "put the catalog back, or run `spillway-store verify --rebuild-
 
 class Layout:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
+        self.path = Path(os.path.expanduser(path)).resolve()
         self.marker = self.path / "spillway.json"
         self.catalog = self.path / "catalog.sqlite"
         self.zarr_root = self.path / "zarr"
@@ -53,6 +54,8 @@ class Layout:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Be the only process that changes the directory, creating it if need be."""
+        if self.path.is_file():
+            raise InvalidInputError(f"{self.path} is a file; expected a folder")
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / "spillway.lock").open("a") as lock:
             try:

@@ -1,8 +1,10 @@
 """Scoring a checkpoint on fresh episodes."""
 
+import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,7 +27,7 @@ from trainer.settings.saved import read_saved
 
 
 def evaluate(options: EvalConfig) -> dict[str, Any]:
-    out = options.run.expanduser()
+    out = Path(os.path.expanduser(options.run))
     command, saved, _ = read_saved(out)
     require_the_same_parts(out, NOTHING_OWN)
     kind = ALGORITHMS[command].config

@@ -1,5 +1,6 @@
 """A stored episode as a GIF."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _COLOURS = np.array(
 
 
 def render(options: RenderConfig) -> str:
-    run = options.run.expanduser()
+    run = Path(os.path.expanduser(options.run))
     saved = read_saved(run).config
     if not saved.get("dataset") or saved.get("storage", "store") != "store":
         raise InvalidInputError(f"the run in {run} kept no episodes, since it did not have --storage store")
@@ -33,7 +34,7 @@ def render(options: RenderConfig) -> str:
         episodes = dataset.episodes()
         index = _best(episodes) if options.episode is None else options.episode
         observations = _values_of(dataset, index, field)
-    out = (options.out or run / "episode.gif").expanduser()
+    out = Path(os.path.expanduser(options.out or run / "episode.gif"))
     pictures = _pictures(observations)
     next(pictures).save(out, "GIF", save_all=True, append_images=pictures, duration=1000 // options.fps, loop=0)
     whole = "" if episodes["complete"][index] else ", and is not stored whole"

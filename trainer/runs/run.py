@@ -58,7 +58,9 @@ class Run:
     def __init__(self, config: RunConfig, team: Team, own: Own, stack: ExitStack, *, shows_progress: bool) -> None:
         self.config = replace(config, dataset=config.dataset or config.new_name()) if config.retention else config
         self.team, self.own, self.shows_progress, self._stack = team, own, shows_progress, stack
-        self.out = config.out and config.out.expanduser()
+        self.out = config.out and Path(os.path.expanduser(config.out))
+        if self.out and self.out.is_file():
+            raise InvalidInputError(f"--out {self.out} is a file; expected a folder")
         self.is_resumed = bool(self.out and config.resume and (self.out / SETTINGS_FILE).exists())
         if self.out and self.is_resumed:
             require_the_same_parts(self.out, own)

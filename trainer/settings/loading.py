@@ -1,6 +1,7 @@
 """A command's settings. Flags override the TOML file, which overrides a resumed run's, and all the preset's."""
 
 import argparse
+import os
 import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -82,7 +83,7 @@ def _early_flags(arguments: Sequence[str]) -> dict[str, Any]:
 
 def _read_toml(kind: type[RunConfig], path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.expanduser().read_text("utf-8-sig"))
+        values = tomllib.loads(Path(os.path.expanduser(path)).read_text("utf-8-sig"))
     except ValueError as error:
         raise InvalidInputError(f"{path} is not TOML in UTF-8: {error}") from None
     if not values:

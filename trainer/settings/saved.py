@@ -1,6 +1,7 @@
 """The settings that a run keeps in its folder."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +20,11 @@ class Saved(NamedTuple):
 
 def read_saved(out: Path) -> Saved:
     """What the folder of a run says about it."""
-    path = (out / SETTINGS_FILE).expanduser()
+    path = Path(os.path.expanduser(out), SETTINGS_FILE)
     try:
         saved = json.loads(path.read_bytes())
         return Saved(saved["command"], saved["config"], saved.get("own", []))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise InvalidInputError(f"{out} is not the --out folder of a run: it has no {SETTINGS_FILE}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise InvalidInputError(f"{path} is damaged: {error!r}") from None
@@ -33,7 +34,7 @@ def settings_to_resume(kind: type[Any], out: str | Path | None) -> dict[str, Any
     """Empty if the run has not begun."""
     if not out:
         raise InvalidInputError("--resume needs --out, the folder of the run")
-    if not Path(out, SETTINGS_FILE).expanduser().exists():
+    if not Path(os.path.expanduser(out), SETTINGS_FILE).exists():
         return {}
     saved = read_saved(Path(out))
     if saved.command != kind.command:
