@@ -260,7 +260,7 @@ def test_a_part_that_does_not_fit_is_explained(own, complaint):
     [
         (SMALL, r"must come from PpoConfig\.of"),
         (PpoConfig.of(num_minibatches=7), "--num-minibatches 7 does not divide"),
-        (PpoConfig.of(storage="disk"), "storage = 'disk'"),
+        (dataclasses.replace(PpoConfig.of(), storage="disk"), "storage = 'disk'"),
         (PpoConfig.of(config="run.toml"), "only the command reads a TOML file"),
         (PpoConfig.of(resume=True), "--resume needs --out"),
     ],
@@ -268,3 +268,18 @@ def test_a_part_that_does_not_fit_is_explained(own, complaint):
 def test_bad_settings_are_explained(config, complaint):
     with pytest.raises(InvalidInputError, match=complaint):
         train(config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"learning_rte": 0.1}, "no setting 'learning_rte'; did you mean learning_rate"),
+        ({"NUM_ENVS": 4}, "did you mean num_envs"),
+        ({"storage": "disk"}, "storage = 'disk'"),
+        ({"env": None}, "env = None"),
+        ({"preset": ["atari"]}, r"preset = \['atari'\]"),
+    ],
+)
+def test_a_wrong_keyword_is_explained_where_it_is_written(settings, complaint):
+    with pytest.raises(InvalidInputError, match=complaint):
+        PpoConfig.of(**settings)

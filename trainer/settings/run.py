@@ -112,8 +112,8 @@ class RunConfig:
     @classmethod
     def of(cls, **given: Any) -> Self:
         """The given settings, over those of the run in `out` if `resume` is set, over the defaults of the task."""
-        run = typed(cls, {"resume": given.get("resume", False), "out": given.get("out")}, "config")
-        saved = settings_to_resume(cls, run["out"]) if run["resume"] and run["out"] else {}
+        given = typed(cls, given, f"{cls.__name__}.of")
+        saved = settings_to_resume(cls, given["out"]) if given.get("resume") and given.get("out") else {}
         return over_preset(cls, saved | given)
 
     def check(self) -> None:
