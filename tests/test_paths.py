@@ -1,8 +1,11 @@
 """Paths as people type them, in every command and function that takes one."""
 
+import sys
+
 import pytest
 
 from spillway import InvalidInputError, NotFoundError, Store, UnavailableError, formats
+from store_server import cli
 from tests.spillway.client.test_episodes import DONE, STEP, written
 from tests.support.server import run
 from tests.support.training import command
@@ -31,19 +34,20 @@ def test_the_trainer_reads_a_tilde_as_a_shell_does(tmp_path, typed, meant):
 
 
 @TILDES
-def test_the_store_reads_a_tilde_as_a_shell_does(tmp_path, typed, meant):
+def test_the_store_reads_a_tilde_as_a_shell_does(tmp_path, monkeypatch, capsys, typed, meant):
+    def printed(*words):
+        monkeypatch.setattr(sys, "argv", ["spillway-store", *words])
+        cli.main()
+        return capsys.readouterr().out
+
     with Store(data=f"{typed}/data") as store:
         written(store, "first", {"done": DONE, "obs": STEP, "action": STEP})
-        for words in (
-            ["export", "first", f"{typed}/backup"],
-            ["export", "first", f"{typed}/minari-v0", "--format", "minari"],
-            ["import", f"{typed}/backup", "--dataset", "second"],
-            ["import", f"{typed}/minari-v0", "--dataset", "third"],
-        ):
-            result = run("spillway-store", *words, "--store", store.url)
-            assert result.returncode == 0, result.stderr
+        printed("export", "first", f"{typed}/backup", "--store", store.url)
+        printed("export", "first", f"{typed}/minari-v0", "--format", "minari", "--store", store.url)
+        printed("import", f"{typed}/backup", "--dataset", "second", "--store", store.url)
+        printed("import", f"{typed}/minari-v0", "--dataset", "third", "--store", store.url)
     assert {path.name for path in (tmp_path / meant).iterdir()} == {"data", "backup", "minari-v0"}
-    assert "third" in run("spillway-store", "ls", "--data", f"{typed}/data").stdout
+    assert {"first", "second", "third"} <= set(printed("ls", "--data", f"{typed}/data").split())
     with pytest.raises(NotFoundError, match=f"nothing at .*{meant}/missing"):
         formats.read(f"{typed}/missing")
 
