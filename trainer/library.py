@@ -50,6 +50,11 @@ def train(
     _require_kinds(envs, network, loss, loss_params)
     if isinstance(config, PpoConfig):
         loss_params, variants = by_variant(loss_params)
+        if config.variants not in (1, variants):
+            raise InvalidInputError(
+                f"variants is {config.variants}, but it counts the sets of loss_params: {variants}. Leave it out; "
+                "num_seeds or sweep trains more agents"
+            )
         config = replace(config, variants=variants)
     config = completed(config)
 

@@ -263,6 +263,7 @@ def test_a_part_that_does_not_fit_is_explained(own, complaint):
         (dataclasses.replace(PpoConfig.of(), storage="disk"), "storage = 'disk'"),
         (PpoConfig.of(config="run.toml"), "only the command reads a TOML file"),
         (PpoConfig.of(resume=True), "--resume needs --out"),
+        (PpoConfig.of(**SMALL, variants=3), "variants is 3, but it counts the sets of loss_params: 1"),
     ],
 )
 def test_bad_settings_are_explained(config, complaint):
