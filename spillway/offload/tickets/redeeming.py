@@ -11,7 +11,7 @@ import numpy as np
 
 from spillway.client.decoding import decode_now
 from spillway.client.packed_array import PackedArray, values_of
-from spillway.client.prefetch import IN_FLIGHT, pieces_a_request
+from spillway.client.prefetch import IN_FLIGHT, pieces_a_request, split
 from spillway.client.processes import Threads
 from spillway.offload.tickets import wire
 from spillway.offload.tickets.callbacks import NUMBER, on_host, on_host_together
@@ -98,16 +98,33 @@ class Redeemer:
                 return self._small_rollouts.epoch(entry, positions, partial(self._fetch, tickets))
         return self._fetch(tickets)
 
-    def _read_in_order(self, entry: Entry) -> Future[Fetched]:
-        return _fetchers.submit(self._read, np.full(entry.rows, entry.token), np.arange(entry.rows))
+    def _read_in_order(self, entry: Entry, epochs: int) -> Iterator[Future[Fetched]]:
+        epochs_rows = self._epochs_in_order(entry, epochs)
+        return (_fetchers.submit(next, epochs_rows) for _ in range(epochs))
+
+    def _epochs_in_order(self, entry: Entry, epochs: int) -> Iterator[Fetched]:
+        """Several share a request, since each one stalls a learner on the CPU. They are decoded one at a time."""
+        name, positions, placed = self._field.name, np.arange(entry.rows), entry.placed()
+        a_request = pieces_a_request(entry.rows, [placed.fields[name]], placed.compression_ratio)
+        if a_request == 1:  # even one may be too large for a request
+            yield from (self._read(np.full(entry.rows, entry.token), positions) for _ in range(epochs))
+            return
+        for first in range(0, epochs, a_request):
+            repeated = np.tile(positions, min(a_request, epochs - first))
+            for columns in split(placed.fetch(*divided(repeated, entry.width), [name]), entry.rows):
+                yield self._decoded([positions], columns)
 
     def _fetch(self, tickets: bytes) -> Fetched:
         return self._read(*_parsed(tickets))
 
     def _read(self, tokens: np.ndarray, positions: np.ndarray) -> Fetched:
         places, columns = zip(*self._columns(tokens, positions), strict=True)
-        packing, rows = columns[0].field.packing, [column.rows for column in columns]
-        branch, room = wire.branch_for(packing, self._compiled), wire.misfit_room(len(tokens))
+        return self._decoded(places, columns)
+
+    def _decoded(self, places: Sequence[np.ndarray], columns: Sequence[Column]) -> Fetched:
+        """`places` says where in the result each column's rows go."""
+        packing, rows, count = columns[0].field.packing, [column.rows for column in columns], sum(map(len, places))
+        branch, room = wire.branch_for(packing, self._compiled), wire.misfit_room(count)
         packed = [part for part in rows if isinstance(part, PackedRows)]
         if branch == wire.WHOLE or sum(len(part.misfits) for part in packed) > room:
             decoded = [decode_now([column], None)[self._field.name] for column in columns]
@@ -120,7 +137,7 @@ class Redeemer:
             return Fetched(branch, words)
         misfits = np.concatenate([decompressed(part.whole, self._field.row_bytes) for part in packed])
         filler = room - len(at)
-        at = np.pad(at, (0, filler), constant_values=len(tokens)).astype(np.int32)
+        at = np.pad(at, (0, filler), constant_values=count).astype(np.int32)
         misfits = np.pad(misfits, ((0, filler), (0, 0))).view(packing.pattern_dtype)
         return Fetched(branch + len(self._compiled), words, (at, misfits))
 

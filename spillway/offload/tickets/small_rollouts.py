@@ -4,7 +4,7 @@ The next epoch's order is not known until it begins, but its rows are. So they a
 shuffled on the host.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -19,16 +19,16 @@ class _Progress:
     """Of the epochs over one rollout."""
 
     token: int
-    expected: int
-    """As many as the rollout before had, so that nothing is read for an epoch that never comes."""
+    later_epochs: Iterator[Future[Fetched]]
+    """Each step starts to get one more epoch's rows ready."""
     begun: int = 0
     next_rows: Future[Fetched] | None = None
 
 
 class SmallRollouts:
-    """For one field at one place in a program. `read_in_order` starts reading all of a rollout's rows."""
+    """For one field at one place in a program. `read_in_order` gives a rollout's rows for that many epochs."""
 
-    def __init__(self, read_in_order: Callable[[Entry], Future[Fetched]]) -> None:
+    def __init__(self, read_in_order: Callable[[Entry, int], Iterator[Future[Fetched]]]) -> None:
         self._read_in_order = read_in_order
         self._progress: dict[int, _Progress] = {}  # by shard
 
@@ -36,10 +36,12 @@ class SmallRollouts:
         """The rollout's rows in this order. `read_now` gives the same, for when they have not been read ahead."""
         progress = self._progress.pop(entry.shard, None)  # taken out, so that a failure is forgotten
         if progress is None or progress.token != entry.token:
-            progress = _Progress(entry.token, expected=progress.begun if progress else 0)
+            # As many as the rollout before had, so that nothing is read for an epoch that never comes.
+            expected = progress.begun if progress else 1
+            progress = _Progress(entry.token, self._read_in_order(entry, expected - 1))
         rows = progress.next_rows.result().shuffled(order) if progress.next_rows else read_now()
         progress.begun += 1
-        progress.next_rows = self._read_in_order(entry) if progress.begun < progress.expected else None
+        progress.next_rows = next(progress.later_epochs, None)
         self._progress[entry.shard] = progress
         return rows
 

@@ -7,6 +7,7 @@ import pytest
 from jax.tree_util import Partial
 
 from spillway import GoneError, Store, UnavailableError, offload
+from spillway.client import prefetch
 from spillway.offload.placed import Placed
 from tests.support import sparse
 from tests.support.rest import eventually
@@ -43,14 +44,15 @@ def shuffle(seed):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """For each read that has ended, whether it was in time order."""
+    """For each read that has ended, how many epochs it had in time order."""
     seen, fetch = [], Placed.fetch
 
     def noting(placed, steps, envs, names):
         try:
             return fetch(placed, steps, envs, names)
         finally:
-            seen.append(np.array_equal(steps * ENVS + envs, np.arange(ROWS)))
+            is_in_order = (np.diff(steps * ENVS + envs) % ROWS == 1).all()
+            seen.append(len(steps) / ROWS if is_in_order else 0)
 
     monkeypatch.setattr(Placed, "fetch", noting)
     return seen
@@ -71,16 +73,30 @@ def test_each_epoch_reads_the_store_once_and_later_ones_before_they_begin(datase
     tickets, rows = collected(spill, 0)
     for epoch in range(3):
         check_an_epoch(spill, tickets, rows, shuffle(epoch))
-    assert reads == [False] * 3  # until now, nobody knew how many epochs there are
+    assert reads == [0] * 3  # until now, nobody knew how many epochs there are
 
     reads.clear()
     tickets, rows = collected(spill, 1)
-    for epoch, expected in enumerate([[False, True], [False, True, True], [False, True, True]]):
+    for epoch in range(3):
         check_an_epoch(spill, tickets, rows, shuffle(epoch))
-        eventually(lambda expected=expected: reads == expected)
+        eventually(lambda: reads == [0, 2])
 
     check_an_epoch(spill, tickets, rows, shuffle(3))  # one more than was expected
-    assert reads == [False, True, True, False]
+    assert reads == [0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("rows_a_request", "expected"), [(2 * ROWS, [0, 2, 1]), (ROWS, [0, 1, 1, 1]), (ROWS // 2, [0, 0] + [0.5] * 6)]
+)
+def test_later_epochs_share_a_request_only_as_far_as_it_has_room(dataset, reads, monkeypatch, rows_a_request, expected):
+    monkeypatch.setattr(prefetch, "_ROWS_A_REQUEST", rows_a_request)
+    spill = offload.Spill(dataset, pack=True)
+    for seed in range(2):
+        reads.clear()
+        tickets, rows = collected(spill, seed)
+        for epoch in range(4):
+            check_an_epoch(spill, tickets, rows, shuffle(epoch))
+    assert reads == expected
 
 
 def test_rows_read_ahead_are_not_given_for_another_rollout_or_for_a_draw_with_repeats(dataset):
