@@ -26,7 +26,7 @@ class _Progress:
 
 
 class SmallRollouts:
-    """For one field at one place in a program. `read_in_order` gives a rollout's rows for that many epochs."""
+    """For one field at one place in a program. `read_in_order` gives a rollout's rows for a number of epochs."""
 
     def __init__(self, read_in_order: Callable[[Entry, int], Iterator[Future[Fetched]]]) -> None:
         self._read_in_order = read_in_order
