@@ -34,7 +34,8 @@ def test_it_learns_the_true_values_from_transitions_that_cross_segments(store, n
         state, _ = dqn.iterate(state, iteration)
     values = dqn._player.values(state.learner.policy, jnp.eye(3))
     np.testing.assert_allclose(values, [[2, 2], [4, 4], [8, 8]], atol=0.05)
-    weights = store.dataset(name).sample(256, priority_exponent=1.0).weights
+    # The newest rows have by far the highest priority, so it takes many draws to be sure of meeting another.
+    weights = store.dataset(name).sample(4096, seed=0, priority_exponent=1.0).weights
     assert (weights.min() < 0.5) == bool(priority_exponent)
 
 
