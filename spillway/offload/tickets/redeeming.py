@@ -104,15 +104,13 @@ class Redeemer:
 
     def _epochs_in_order(self, entry: Entry, epochs: int) -> Iterator[Fetched]:
         """Several share a request, since each one stalls a learner on the CPU. They are decoded one at a time."""
-        name, positions, placed = self._field.name, np.arange(entry.rows), entry.placed()
-        a_request = pieces_a_request(entry.rows, [placed.fields[name]], placed.compression_ratio)
-        if a_request == 1:  # even one may be too large for a request
+        positions, a_request = np.arange(entry.rows), self._rows_a_request(entry) // entry.rows
+        if not a_request:
             yield from (self._read(np.full(entry.rows, entry.token), positions) for _ in range(epochs))
             return
         for first in range(0, epochs, a_request):
-            repeated = np.tile(positions, min(a_request, epochs - first))
-            for columns in split(placed.fetch(*divided(repeated, entry.width), [name]), entry.rows):
-                yield self._decoded([positions], columns)
+            reply = self._request(entry, np.tile(positions, min(a_request, epochs - first)))
+            yield from (self._decoded([positions], columns) for columns in split([reply], entry.rows))
 
     def _fetch(self, tickets: bytes) -> Fetched:
         return self._read(*_parsed(tickets))
@@ -143,14 +141,19 @@ class Redeemer:
 
     def _columns(self, tokens: np.ndarray, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Column]]:
         """The replies to one or more requests for each rollout, each with the places of its rows among the tickets."""
-        name = self._field.name
         for token in (tokens[:1] if (tokens == tokens[0]).all() else np.unique(tokens)).tolist():
             places = np.flatnonzero(tokens == token)
-            entry = self._ledger.entry(name, token, positions[places])
-            placed = entry.placed()
-            a_request = pieces_a_request(1, [placed.fields[name]], placed.compression_ratio)
+            entry = self._ledger.entry(self._field.name, token, positions[places])
+            a_request = self._rows_a_request(entry)
             for part in np.split(places, range(a_request, len(places), a_request)):
-                yield part, placed.fetch(*divided(positions[part], entry.width), [name])[0]
+                yield part, self._request(entry, positions[part])
+
+    def _rows_a_request(self, entry: Entry) -> int:
+        placed = entry.placed()
+        return pieces_a_request(1, [placed.fields[self._field.name]], placed.compression_ratio)
+
+    def _request(self, entry: Entry, positions: np.ndarray) -> Column:
+        return entry.placed().fetch(*divided(positions, entry.width), [self._field.name])[0]
 
 
 def _parsed(tickets: bytes) -> tuple[np.ndarray, np.ndarray]:

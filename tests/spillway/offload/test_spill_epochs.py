@@ -51,8 +51,10 @@ def reads(monkeypatch):
         try:
             return fetch(placed, steps, envs, names)
         finally:
-            is_in_order = (np.diff(steps * ENVS + envs) % ROWS == 1).all()
-            seen.append(len(steps) / ROWS if is_in_order else 0)
+            positions = steps * ENVS + envs
+            first = ROWS // 2 if len(positions) == positions[0] == ROWS // 2 else 0  # an epoch may come in two halves
+            is_in_order = np.array_equal(positions, (first + np.arange(len(positions))) % ROWS)
+            seen.append(len(positions) / ROWS if is_in_order else 0)
 
     monkeypatch.setattr(Placed, "fetch", noting)
     return seen
