@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
@@ -86,6 +87,21 @@ def test_they_step_as_one_process_would_then_resume_and_learn_with_identical_par
     assert min(first["final_return"], second["final_return"]) > 100
     assert first["final_return"] != second["final_return"]  # each resumed its own envs
     assert (first["steps"], first["rows_fetched"]) == (60 * 1024, 60 * 512 * 4)
+
+
+def test_no_process_writes_until_all_have_taken_over_their_writers(tmp_path, proxy, name):
+    appended, was_early = threading.Event(), []
+
+    def hold_up_the_second(method, path):
+        if method == "POST" and "/segments" in path:
+            appended.set()
+        if "/resume?writer=trainer-1" in path:
+            was_early.append(appended.wait(10))
+
+    proxy.fault = hold_up_the_second
+    flags = "--env", "CartPole-v1", "--total-steps", 4096, "--store", proxy.url, "--dataset", name
+    results = train_together(tmp_path, *flags)
+    assert ([status for _, status in results], was_early, appended.is_set()) == ([0, 0], [False], True), results
 
 
 def test_processes_with_different_settings_refuse_to_start(tmp_path):

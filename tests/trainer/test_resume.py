@@ -121,6 +121,25 @@ def test_a_refused_resume_leaves_the_dataset_as_it_was(server, store, name, tmp_
     assert {record["iteration"] for record in dataset.segments()} == {11, 12}
 
 
+@pytest.mark.parametrize("flags", [["ppo", "--epochs", 2], ["dqn", "--min-rows", 128]], ids=["ppo", "dqn"])
+def test_a_resume_that_cannot_read_its_checkpoint_keeps_what_came_after_it(server, store, name, tmp_path, flags):
+    flags = *flags, "--env", "CartPole-v1", "--num-envs", 8, "--num-steps", 16, "--total-steps", 128 * 12
+    flags = *flags, "--store", server.url, "--dataset", name, "--out", tmp_path
+    command(*flags, "--checkpoint-seconds", 0)
+    shutil.rmtree(tmp_path / "checkpoints" / "12")  # as if the run had been killed before it
+    (tmp_path / "checkpoints/11/default/_METADATA").write_text("{")
+
+    def records():
+        logs = (tmp_path / "metrics.jsonl", tmp_path / "agents.csv", *tmp_path.glob("tensorboard/*"))
+        return store.dataset(name).segments(), {path.name: path.read_bytes() for path in logs}
+
+    before = records()
+    assert before[0][-1]["iteration"] == 11
+    with pytest.raises(SystemExit, match="checkpoints/11 cannot be read"):
+        command(*flags, "--resume")
+    assert records() == before
+
+
 def test_a_resume_from_python_keeps_the_settings_that_it_leaves_out(server, store, name, tmp_path):
     flags = "ppo", "--env", "CartPole-v1", *SIZES, "--store", server.url, "--dataset", name, "--out", tmp_path
     command(*flags, "--retain", "all", "--store-timeout", 7)

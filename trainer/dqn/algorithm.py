@@ -96,16 +96,20 @@ class QPlayer:
 
 
 class Dqn:
-    def __init__(self, config: DqnConfig, envs: CheckedEnvs, dataset: Dataset, writer: Writer) -> None:
+    def __init__(self, config: DqnConfig, envs: CheckedEnvs, dataset: Dataset) -> None:
         self.totals = no_traffic()
         self.compiling_iterations = config.idle_iterations + 1
-        self._config, self._envs, self._dataset, self._writer = config, envs, dataset, writer
+        self._config, self._envs, self._dataset = config, envs, dataset
         self._player = QPlayer(config, envs)
         self._frames = envs.obs_types.shape[1] if config.frames_once else None
         updates = (config.iterations - config.idle_iterations) * config.updates
         self._optimiser = optimiser(config, config.learning_rate, config.max_grad_norm, updates)
         self._play, self._learn = jax.jit(self._play_segment), jax.jit(self._learn_from)
-        self._stored_segments = dataset.info()["segments"]  # a resume may have left few
+
+    def write_with(self, writer: Writer) -> None:
+        """Call it before `iterate`."""
+        self._writer = writer
+        self._stored_segments = self._dataset.info()["segments"]  # a resume may have left few
 
     def init(self) -> State:
         def build(key: jax.Array) -> State:

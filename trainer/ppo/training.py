@@ -39,6 +39,9 @@ class Ppo:
     def init(self) -> State:
         return self.programs.team.placed(self.programs.first_state(self._values_of_agents()))
 
+    def write_with(self, writer: Writer) -> None:
+        self._storage = writer
+
     def iterate(self, state: State, iteration: int) -> tuple[State, Metrics]:
         if self._is_one_jit:
             return self.in_one_jit(state)

@@ -12,5 +12,5 @@ player = QPlayer
 def train(config: DqnConfig, run: Run) -> Result:
     assert run.dataset
     dataset = run.store.dataset(run.dataset.name, example=Transition(run.envs.obs_types, 0, 0, 0, 0))
-    dqn = Dqn(config, run.envs, dataset, run.writer())
-    return loop.train(run, dqn, player(config, run.envs))
+    dqn = Dqn(config, run.envs, dataset)
+    return loop.train(run, dqn, player(config, run.envs), dqn.write_with)

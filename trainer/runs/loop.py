@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
 import jax
 import numpy as np
 
+from spillway import Writer
 from trainer.learning.agent import Algorithm, Player
 from trainer.runs.curves import Curves
 from trainer.runs.health import FaultCheck, finite_agents
@@ -21,21 +23,26 @@ from trainer.runs.summary import costs, summary_of
 _MOST_RECORDS = 500
 
 
-def train(run: Run, algorithm: Algorithm, player: Player) -> Result:
-    """Run the iterations that are left."""
+def train(run: Run, algorithm: Algorithm, player: Player, write_with: Callable[[Writer], None] | None = None) -> Result:
+    """Run the iterations that are left. Before the first, `write_with` is given the run's writer, if it has one."""
     config, first, agents = run.config, run.first_iteration, run.config.agents
     record_every, resumed_step = math.ceil(config.iterations / _MOST_RECORDS), first * config.iteration_steps
-    curves = Curves(agents, run.out, resumed_step)
     faults = FaultCheck(run.envs, len(agents), first * config.num_steps)
     with ExitStack() as stack:
-        log = stack.enter_context(closing(MetricsLog(run.out, agents, resumed_step))) if run.out else None
         bar = stack.enter_context(
             progress(first, config.iterations, config.iteration_steps, is_shown=run.shows_progress)
         )
         bar.say(f"Training on {device_name()}")
         bar.say(_about_compiling())
         state, clock = _first_state(run, algorithm)
-        run.save_settings()  # only now, so that a resume that is refused leaves the earlier ones
+
+        # These replace what an earlier process left, so they wait until a resume can no longer be refused.
+        if write_with and run.dataset:
+            write_with(run.writer())
+        curves = Curves(agents, run.out, resumed_step)
+        log = stack.enter_context(closing(MetricsLog(run.out, agents, resumed_step))) if run.out else None
+        run.save_settings()
+
         saved_at = time.monotonic()
         for done in range(first + 1, config.iterations + 1):
             began = time.perf_counter()

@@ -21,13 +21,13 @@ player = Acting
 
 
 def train(config: PpoConfig, run: Run) -> Result:
-    storage: Any = run.writer() if run.dataset else config.storage
+    storage: Any = run.dataset or config.storage
     ppo = Ppo(config, run.envs, storage, run.own)
     if len(set(run.team.all_gather(ppo.planned.micro_batch_size).tolist())) > 1:
         raise SpillwayError("the processes' devices differ in memory; give them all one --micro-batch-size")
     run.keep_sizes(segment_steps=ppo.planned.segment_steps, micro_batch_size=ppo.planned.micro_batch_size)
     try:
-        return loop.train(run, ppo, ppo.acting)
+        return loop.train(run, ppo, ppo.acting, ppo.write_with)
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either, by where it allocates
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -132,7 +132,9 @@ class Run:
                 first_step = record["first_step"] + record["steps"]
             self.dataset.writer(name, first_step=first_step, resume=True).close()
             first_step += 1
-        return self.dataset.writer(name, first_step=first_step, resume=True, pack=self.config.pack)
+        writer = self.dataset.writer(name, first_step=first_step, resume=True, pack=self.config.pack)
+        self.team.all_gather(True)  # while another process's later iterations remain, retention would evict new ones
+        return writer
 
     def keep_sizes(self, **planned: Any) -> None:
         """They were planned for this device, and a resumed run must have the same on any other."""
