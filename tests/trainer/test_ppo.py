@@ -91,6 +91,21 @@ def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settin
 @pytest.mark.parametrize(
     "settings",
     [
+        {"env": "CartPole-v1", "num_steps": 6, "epochs": 1, "num_seeds": 2},
+        {"env": "Pendulum-v1", "num_steps": 1, "epochs": 2, "normalize_obs": True, "normalize_rewards": True},
+    ],
+    ids=["one gradient step", "one env step"],
+)
+def test_an_iteration_of_one_step_rounds_on_the_device_as_it_does_elsewhere(settings):
+    if jax.default_backend() != "cpu":
+        pytest.skip("only the CPU promises the same bits")
+    sizes = {"num_envs": 6, "num_minibatches": 1, "hidden_sizes": (8, 8), "total_steps": 144}
+    assert_identical(*(trained(storage, **sizes, **settings)[1].learner.policy for storage in ("device", "host")))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
         {"env": "Breakout-MinAtar", "segment_steps": 10},
         pytest.param(
             {"env": "Freeway-MinAtar", "recurrent": True, "sequence_steps": 10, "num_seeds": 2, "normalize_obs": True},

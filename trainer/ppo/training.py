@@ -34,7 +34,7 @@ class Ppo:
         self.programs, self.in_one_jit = _compiled(config.without_values(), envs, network, loss)
         self.acting, self.planned = self.programs.acting, self.programs.planned
         self._config, self._storage, self._loss_params = config, storage, own.loss_params
-        self._is_one_jit = storage == "device" and config.num_processes == config.devices == 1 and not config.pack
+        self._is_one_jit = storage == "device" and _suits_one_jit(config, self.planned.micro_batch_size)
 
     def init(self) -> State:
         return self.programs.team.placed(self.programs.first_state(self._values_of_agents()))
@@ -69,6 +69,12 @@ class Ppo:
         swept = {name: column(name, getattr(config, name), np.float32) for name in SWEEPABLE}
         loss_params = jax.tree.map(lambda leaf: leaf[column("variant", 0, int)], self._loss_params)
         return column("seed", config.seed, np.uint32), Hyperparameters(**swept, loss_params=loss_params)
+
+
+def _suits_one_jit(config: PpoConfig, micro_batch_size: int) -> bool:
+    # XLA fuses a loop of one step with the code around it, and it would then round differently from other storages.
+    has_only_real_loops = config.num_steps > 1 and config.epochs * config.rollout_rows > micro_batch_size
+    return config.num_processes == config.devices == 1 and not config.pack and has_only_real_loops
 
 
 @lru_cache(maxsize=8)
