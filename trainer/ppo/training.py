@@ -73,8 +73,8 @@ class Ppo:
 
 def _suits_one_jit(config: PpoConfig, micro_batch_size: int) -> bool:
     # XLA fuses a loop of one step with the code around it, and it would then round differently from other storages.
-    has_only_real_loops = config.num_steps > 1 and config.epochs * config.rollout_rows > micro_batch_size
-    return config.num_processes == config.devices == 1 and not config.pack and has_only_real_loops
+    both_loops_repeat = config.num_steps > 1 and config.epochs * config.rollout_rows > micro_batch_size
+    return config.num_processes == config.devices == 1 and not config.pack and both_loops_repeat
 
 
 @lru_cache(maxsize=8)

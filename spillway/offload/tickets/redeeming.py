@@ -105,7 +105,7 @@ class Redeemer:
     def _epochs_in_order(self, entry: Entry, epochs: int) -> Iterator[Fetched]:
         """Several share a request, since each one stalls a learner on the CPU. They are decoded one at a time."""
         positions, a_request = np.arange(entry.rows), self._rows_a_request(entry) // entry.rows
-        if not a_request:
+        if not a_request:  # even one is too large
             yield from (self._read(np.full(entry.rows, entry.token), positions) for _ in range(epochs))
             return
         for first in range(0, epochs, a_request):
