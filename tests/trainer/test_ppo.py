@@ -77,9 +77,8 @@ def test_sequences_replay_the_memory_that_acted():
         ),
     ],
 )
+@pytest.mark.usefixtures("on_the_cpu")
 def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settings, piece_bytes):
-    if jax.default_backend() != "cpu":
-        pytest.skip("only the CPU promises the same bits")
     limit_groups(monkeypatch, piece_bytes)
     on_device = trained("device", **SMALL, **settings)[1]
     for storage in ("host", dataset):
@@ -96,9 +95,8 @@ def test_all_storages_end_with_identical_parameters(dataset, monkeypatch, settin
     ],
     ids=["one gradient step", "one env step"],
 )
+@pytest.mark.usefixtures("on_the_cpu")
 def test_an_iteration_of_one_step_rounds_on_the_device_as_it_does_elsewhere(settings):
-    if jax.default_backend() != "cpu":
-        pytest.skip("only the CPU promises the same bits")
     sizes = {"num_envs": 6, "num_minibatches": 1, "hidden_sizes": (8, 8), "total_steps": 144}
     assert_identical(*(trained(storage, **sizes, **settings)[1].learner.policy for storage in ("device", "host")))
 
@@ -113,9 +111,8 @@ def test_an_iteration_of_one_step_rounds_on_the_device_as_it_does_elsewhere(sett
         ),
     ],
 )
+@pytest.mark.usefixtures("on_the_cpu")
 def test_packing_changes_no_parameter(dataset, settings):
-    if jax.default_backend() != "cpu":
-        pytest.skip("only the CPU promises the same bits")
     unpacked = trained("device", **SMALL, **settings)[1]
     for storage in ("device", "host", dataset):
         assert_identical(trained(storage, **SMALL, **settings, pack=True)[1].learner.policy, unpacked.learner.policy)

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import psutil
 import pytest
@@ -21,9 +20,8 @@ def records_in(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_a_killed_run_resumes_to_the_same_parameters_and_dataset(store, proxy, name, tmp_path):
-    if jax.default_backend() != "cpu":
-        pytest.skip("only the CPU promises the same bits")
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     flags = "ppo", *SIZES, *EVERYTHING, "--retain", "all", "--store", proxy.url
     command(*flags, "--out", whole, "--dataset", f"{name}-whole")
