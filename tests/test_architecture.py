@@ -45,6 +45,7 @@ LAYERS = {
     "trainer.offload": "spillway",
     "trainer.deferring": "",
     "trainer.cache_key": "",
+    "trainer.interrupts": "",
     "trainer.envs": "spillway trainer.deferring trainer.cache_key",
     "trainer.settings": "spillway",
     "trainer.learning": "spillway trainer.settings",
@@ -53,14 +54,16 @@ LAYERS = {
     "trainer.registry": "trainer.settings trainer.learning",
     "trainer.runs": (
         "spillway trainer.deferring trainer.envs trainer.settings trainer.learning trainer.ppo trainer.dqn "
-        "trainer.registry"
+        "trainer.registry trainer.interrupts"
     ),
-    "trainer.actors": "spillway trainer.envs trainer.settings trainer.learning trainer.ppo trainer.runs",
+    "trainer.actors": (
+        "spillway trainer.envs trainer.settings trainer.learning trainer.ppo trainer.runs trainer.interrupts"
+    ),
     "trainer.library": "spillway trainer.settings trainer.learning trainer.registry trainer.runs",
     "trainer.compilation_cache": "",
     "trainer.cli": (
         "spillway trainer.settings trainer.registry trainer.runs trainer.actors trainer.library "
-        "trainer.compilation_cache"
+        "trainer.compilation_cache trainer.interrupts"
     ),
 }
 

@@ -15,6 +15,7 @@ import tyro
 from spillway import SpillwayError
 from trainer import library
 from trainer.compilation_cache import use_a_compilation_cache
+from trainer.interrupts import remembering_interrupts
 from trainer.registry import ALGORITHMS
 from trainer.runs import reports
 from trainer.settings.evaluation import EvalConfig
@@ -95,7 +96,8 @@ def main() -> None:
         tyro.extras.subcommand_cli_from_dict(kinds, prog="spillway-train", args=[name])
     kind, command = _COMMANDS[name]
     try:
-        print(command(load(kind, arguments, f"spillway-train {name}")))
+        with remembering_interrupts():
+            print(command(load(kind, arguments, f"spillway-train {name}")))
     except (SpillwayError, OSError) as error:
         sys.exit(f"spillway-train: {error}")
     except KeyboardInterrupt:

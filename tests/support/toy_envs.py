@@ -1,5 +1,9 @@
 """Tiny environments whose true values are known. Each class is also a factory, as in `--env module:TwoRooms`."""
 
+import contextlib
+import signal
+import sys
+
 import gymnasium
 import gymnax
 import jax
@@ -46,6 +50,14 @@ class Corridor:
         ended = cell == 2
         following = jnp.where(ended, 0, cell + 1)
         return Step(following, jax.nn.one_hot(following, 3), 8.0 * ended, ended, ended & False, jax.nn.one_hot(cell, 3))
+
+
+def swallows_ctrl_c(num_envs):
+    """As JAX sometimes does. A learner is spared, so that its actor can be tried."""
+    if "learner" not in sys.argv:
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    return Corridor(num_envs)
 
 
 class Darts:

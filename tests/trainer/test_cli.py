@@ -202,6 +202,19 @@ def test_ctrl_c_ends_the_trainer_and_its_store(tmp_path):
     assert (trainer.returncode, store.is_running()) == (130, False)
 
 
+def test_a_ctrl_c_that_was_swallowed_still_ends_a_run(tmp_path):
+    flags = "--env", f"{TOYS}:swallows_ctrl_c", "--storage", "device", "--total-steps", 4096, "--out", tmp_path
+    with pytest.raises(SystemExit, match="130"):
+        command("ppo", *flags, "--num-envs", 8)  # not the actor's size, since envs are made once for each
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_ctrl_c_that_was_swallowed_still_ends_an_actor(server, name, tmp_path):
+    flags = "--env", f"{TOYS}:swallows_ctrl_c", "--store", server.url, "--dataset", name
+    with started("learner", *flags, "--total-steps", 10**4, "--out", tmp_path), pytest.raises(SystemExit, match="130"):
+        command("actor", *flags)
+
+
 @pytest.mark.gpu
 def test_the_main_job_runs_on_nvcomp(gpu, tmp_path):
     summary, _ = train(tmp_path, "--total-steps", 300_000)

@@ -11,6 +11,7 @@ import jax
 from spillway import InvalidInputError, NotFoundError, Store
 from trainer.actors.exchange import POLL_SECONDS, Bulletin, Exchange
 from trainer.envs.opening import open_envs
+from trainer.interrupts import raise_swallowed_interrupt
 from trainer.learning.agent import settled
 from trainer.ppo.acting import Acting
 from trainer.ppo.state import Actor, Boundary, Policy, Transition
@@ -46,6 +47,7 @@ def act(options: ActorConfig) -> int:
         actor, uploaded = settled(acting.new_actor)(key), 0
         while not (bulletin := _next_turn(exchange, config)).finished:
             actor, segment, boundary = play(bulletin.policy, actor)
+            raise_swallowed_interrupt()
             FaultCheck(envs, agents=1, first_step=0).after_playing(actor)
             writer.add(segment, per_segment=boundary, iteration=bulletin.version, policy_version=bulletin.version)
             writer.flush()  # so that the next turn counts it

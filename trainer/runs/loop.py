@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from spillway import Writer
+from trainer.interrupts import raise_swallowed_interrupt
 from trainer.learning.agent import Algorithm, Player
 from trainer.runs.curves import Curves
 from trainer.runs.health import FaultCheck, finite_agents
@@ -49,6 +50,7 @@ def train(run: Run, algorithm: Algorithm, player: Player, write_with: Callable[[
             state, metrics = jax.block_until_ready(algorithm.iterate(state, done - 1))
             if done > first + 1 and done > algorithm.compiling_iterations:
                 clock += (time.perf_counter() - began, config.iteration_steps * len(agents))
+            raise_swallowed_interrupt()
             faults.after_playing(state.actor)
 
             is_last, step = done == config.iterations, done * config.iteration_steps
