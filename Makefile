@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PEER_PYTHON ?= python3.11
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # With an NVIDIA GPU, `make run EXTRAS=cuda` adds JAX's CUDA build and nvCOMP.
 EXTRAS ?=
@@ -15,7 +15,7 @@ run: .venv/installed-$(EXTRAS)
 test: .venv/installed-dev .venv/installed-$(EXTRAS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-slow: .venv/installed-dev .venv/slow-requirements
+test-slow: .venv/installed-dev .venv/installed-craftax .venv/slow-requirements
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 test-install: .venv/installed-dev
@@ -29,10 +29,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed-bench .venv/installed-$(EXTRAS)
+bench: .venv/installed-bench .venv/installed-craftax .venv/installed-$(EXTRAS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu-check: .venv/installed-dev .venv/installed-cuda
+gpu-check: .venv/installed-dev .venv/installed-craftax .venv/installed-cuda
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 # The peers have environments of their own: Reverb needs an old TensorFlow, and Python 3.11 or earlier.
@@ -52,20 +52,26 @@ lock:
 		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
 
 .venv/slow-requirements: tests/requirements-slow.txt .venv/installed-dev
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --requirement $<
+	$(INSTALL) --requirement $<
 	@touch $@
 
 .venv/created:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Spillway needs Python 3.11 or later: try make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("This needs Python 3.11 to 3.14: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	@touch $@
 
 .venv/installed-: pyproject.toml constraints.txt .venv/created
 	@echo "Installing Spillway into .venv"
-	@$(INSTALL) .
+	@$(INSTALL) --editable .
+	@touch $@
+
+# Not the extra, which brings pygame. Only Craftax's own game window needs that, and it has no wheel for Python 3.14.
+.venv/installed-craftax: constraints.txt .venv/installed-
+	@echo "Installing Craftax into .venv"
+	@$(INSTALL) --no-deps craftax imageio
 	@touch $@
 
 .venv/installed-%: pyproject.toml constraints.txt .venv/created
 	@echo "Installing Spillway with [$*] into .venv"
-	@$(INSTALL) '.[$*]'
+	@$(INSTALL) --editable '.[$*]'
 	@touch $@ .venv/installed-

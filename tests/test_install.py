@@ -15,11 +15,13 @@ import yaml
 
 from spillway import Store
 from tests.support.rest import eventually, segment
+from tests.support.server import BIN
 from trainer.settings.loading import load
 from trainer.settings.ppo import ActorConfig, LearnerConfig
 
 ROOT = Path(__file__).parent.parent
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+TRAINERS_PYTHONS = "3.11", "3.12", "3.13", "3.14"
 
 
 def instructions(dockerfile):
@@ -86,6 +88,26 @@ def test_compose_accepts_the_file():
             assert merged["services"]["actor"]["deploy"].keys() >= {"replicas", "resources"}
             return
     pytest.skip("Docker Compose is not installed")
+
+
+def require_wheels(python, *wanted):
+    """Building a library from its source takes headers and tools that a user is not asked to have."""
+    command = BIN / "uv", "pip", "compile", "--quiet", "--only-binary", ":all:", "--python-version", python, *wanted
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("python", TRAINERS_PYTHONS)
+def test_what_make_installs_has_wheels(python):
+    extras = [f"--extra={extra}" for extra in ("dev", "bench", "cuda")]
+    require_wheels(python, "pyproject.toml", "--constraint", "constraints.txt", *extras)
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("python", [*TRAINERS_PYTHONS, "3.15"])
+def test_the_client_and_the_store_have_wheels(python):
+    require_wheels(python, "core/pyproject.toml", "--extra=server", "--extra=s3")
 
 
 @pytest.mark.install
