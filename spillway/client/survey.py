@@ -29,15 +29,15 @@ _ASSUMED_SPARE = 3
 _MOST_NARROW_BYTES = 2**27  # the store reads narrow fields through a cache, which a shuffled rollout must fit
 
 
-def candidates(fields: Sequence[Field], pack: Pack) -> list[Field]:
-    """The fields that `pack` asks about."""
+def candidates(fields: Sequence[Field], pack: Pack, ignored: Sequence[str] = ()) -> list[Field]:
+    """The fields that `pack` asks about. It may also name those in `ignored`, to no effect."""
     if isinstance(pack, bool | np.bool_):
         large = (field for field in fields if field.row_bytes >= _LEAST_ROW_BYTES and not field.per_segment)
         return [field for field in large if pack and not field.key_impl]
     names = [pack] if isinstance(pack, str) else pack
     if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
         raise InvalidInputError(f"pack must be True, False or the names of fields, not {pack!r}")
-    chosen = select_names([field.name for field in fields], names)
+    chosen = select_names([*(field.name for field in fields), *ignored], names)
     return [field for field in fields if field.name in chosen and not field.key_impl]
 
 

@@ -146,7 +146,8 @@ class Spill:
         if self._has_met_its_fields and not leaves.has_any(self._wanted):
             return []
         groups = leaves.groups(self._wanted)
-        self._to_pack.update(candidates([field for group in groups for field in group.spilled.values()], self._pack))
+        spilled = [field for group in groups for field in group.spilled.values()]
+        self._to_pack.update(candidates(spilled, self._pack, ignored=leaves.immovable))
         self._has_met_its_fields = True
         return groups
 

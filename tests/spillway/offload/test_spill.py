@@ -107,6 +107,17 @@ def test_from_python_it_compiles_once(storage):
     assert_identical(one_row, jax.tree.map(lambda x: x[5, 2], expected.obs))
 
 
+@pytest.mark.parametrize("name", ["obs.key", "obs.empty"])
+def test_pack_may_name_a_field_that_stays_on_the_device(name):
+    def with_an_empty_field(key, x):
+        key, output = step(key, x)
+        return key, output._replace(obs=output.obs | {"empty": jnp.zeros((ENVS, 0))})
+
+    spill = offload.Spill("host", pack=name)
+    ours, plain = (scan(with_an_empty_field, jax.random.key(0), length=STEPS) for scan in (spill.scan, jax.lax.scan))
+    assert_identical(spill.fetch(ours), plain)
+
+
 def test_a_scan_can_take_tickets_and_give_new_ones_in_reverse(storage):
     def relabel(total, row):
         total += row.obs["grid"].sum()
