@@ -59,7 +59,7 @@ LAYERS = {
     "trainer.actors": (
         "spillway trainer.envs trainer.settings trainer.learning trainer.ppo trainer.runs trainer.interrupts"
     ),
-    "trainer.library": "spillway trainer.settings trainer.learning trainer.registry trainer.runs",
+    "trainer.library": "spillway trainer.settings trainer.interrupts trainer.learning trainer.registry trainer.runs",
     "trainer.compilation_cache": "",
     "trainer.cli": (
         "spillway trainer.settings trainer.registry trainer.runs trainer.actors trainer.library "

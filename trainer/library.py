@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from spillway import InvalidInputError
+from trainer.interrupts import remembering_interrupts
 from trainer.registry import ALGORITHMS
 from trainer.settings.loading import completed
 from trainer.settings.ppo import PpoConfig
@@ -58,7 +59,7 @@ def train(
         config = replace(config, variants=variants)
     config = completed(config)
 
-    with joined(config) as team, ExitStack() as stack:
+    with remembering_interrupts(), joined(config) as team, ExitStack() as stack:
         from trainer.runs.run import Run  # importing the environments starts JAX, and then it is too late to join
 
         run = Run(config, team, Own(envs, network, loss, loss_params), stack, shows_progress=progress)

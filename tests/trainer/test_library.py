@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 from spillway import ConflictError, InvalidInputError
-from tests.support.toy_envs import Corridor, Darts
+from tests.support.toy_envs import Corridor, Darts, swallows_ctrl_c
 from tests.support.training import TOYS, command, summary_in
 from tests.support.trees import assert_identical
 from trainer import PpoConfig, train
@@ -201,6 +201,12 @@ def test_a_loss_sees_values_while_jit_is_disabled():
     with jax.disable_jit():
         train(PpoConfig.of(**TINY), envs=Corridor, network=LINEAR, loss=loss)
     assert sorted(seen) == [0, 0, 0, 0, 8, 8]
+
+
+def test_a_ctrl_c_that_was_swallowed_still_ends_the_call_and_not_the_next():
+    with pytest.raises(KeyboardInterrupt):
+        train(PpoConfig.of(**TINY), envs=swallows_ctrl_c)
+    assert train(PpoConfig.of(**TINY), envs=Corridor).steps[-1] == TINY["total_steps"]
 
 
 def test_loss_params_may_be_infinite_or_as_large_as_their_dtype_allows():
