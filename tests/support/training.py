@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import jax
+import psutil
 
 from tests.support.manual import ROOT
 from tests.support.server import BIN
@@ -54,3 +55,9 @@ def started(*arguments, program=BIN / "spillway-train", **options):
             yield process
         finally:
             process.kill()
+
+
+def own_store_of(trainer):
+    """From Python 3.14 on, a trainer also has multiprocessing's resource tracker as a child."""
+    (store,) = (child for child in psutil.Process(trainer.pid).children() if "store_server.embedded" in child.cmdline())
+    return store

@@ -11,7 +11,6 @@ import matplotlib.colors
 import matplotlib.image
 import numpy as np
 import pandas
-import psutil
 import pytest
 import xarray
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,7 +19,7 @@ from tests.support.manual import ROOT
 from tests.support.proxy import Proxy
 from tests.support.rest import contents, eventually, segment
 from tests.support.server import run
-from tests.support.training import TOYS, command, started, summary_in
+from tests.support.training import TOYS, command, own_store_of, started, summary_in
 
 CARTPOLE = ["--env", "CartPole-v1", "--num-envs", 8, "--num-steps", 32, "--total-steps", 1100, "--segment-steps", 16]
 
@@ -196,7 +195,7 @@ def test_ctrl_c_ends_the_trainer_and_its_store(tmp_path):
     flags = "ppo", *CARTPOLE, "--total-steps", 10**9, "--out", tmp_path
     with started(*flags, stderr=subprocess.PIPE, text=True, start_new_session=True) as trainer:
         eventually(lambda: list(tmp_path.glob("store/zarr/*/obs/c.*")), 120)
-        (store,) = psutil.Process(trainer.pid).children()
+        store = own_store_of(trainer)
         trainer.send_signal(signal.SIGINT)
         assert "interrupted" in trainer.communicate(timeout=60)[1]
     assert (trainer.returncode, store.is_running()) == (130, False)

@@ -9,7 +9,7 @@ from spillway import Store
 from tests.support.manual import ROOT
 from tests.support.rest import eventually
 from tests.support.server import run
-from tests.support.training import TOYS, command, started, summary_in
+from tests.support.training import TOYS, command, own_store_of, started, summary_in
 from trainer import PpoConfig, train
 
 SIZES = "--num-envs", 8, "--num-steps", 16, "--segment-steps", 8, "--total-steps", 128 * 12, "--epochs", 2
@@ -54,7 +54,7 @@ def test_a_run_killed_before_any_checkpoint_starts_again_on_its_own_store(tmp_pa
         eventually(lambda: list(tmp_path.glob("store/zarr/*/reward/c.3*")), 120)
         with pytest.raises(SystemExit, match="another process is training"):
             command(*flags)
-        (orphan,) = psutil.Process(trainer.pid).children()
+        orphan = own_store_of(trainer)
     eventually(lambda: not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE)
     command(*flags)
     command(*flags, "--total-steps", 128 * 13)  # with envs on the host, whose episodes start afresh
