@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+import zarr
 
 from spillway import Store
 from tests.support.rest import eventually, segment
@@ -163,6 +164,25 @@ def test_the_main_job_learns_outside_the_checkout(tmp_path, origin):
     subprocess.run([programs / "spillway-train", "ppo", "--total-steps", "200000"], cwd=tmp_path, check=True)
     (summary,) = tmp_path.glob("runs/*/summary.json")
     assert json.loads(summary.read_text())["final_return"] > 4
+
+
+@pytest.mark.install
+def test_the_oldest_libraries_allowed_train_resume_and_export(tmp_path):
+    """pip keeps any version that a user already has, if it is allowed."""
+    programs = new_environment(tmp_path / "venv")
+    install = BIN / "uv", "pip", "install", "--python", programs / "python"
+    oldest = "--resolution", "lowest-direct", "--only-binary", ":all:", "--requirement", ROOT / "pyproject.toml"
+    subprocess.run([*install, *oldest], check=True)
+    subprocess.run([*install, "--no-deps", ROOT], check=True)
+    for line in (
+        "spillway-train ppo --pack --total-steps 8192 --dataset old --out run",
+        "spillway-train ppo --resume --total-steps 16384 --out run",
+        "spillway-store export old exported --data run",
+        "python -c 'import flax.nnx'",
+    ):
+        program, *arguments = shlex.split(line)
+        subprocess.run([programs / program, *arguments], cwd=tmp_path, check=True)
+    assert zarr.open_group(tmp_path / "exported", mode="r")["obs"][:].any()
 
 
 @pytest.mark.install
