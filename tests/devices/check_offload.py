@@ -144,17 +144,29 @@ def test_spill_on_a_mesh_fetches_each_devices_part(dataset, count, kind, monkeyp
     np.testing.assert_allclose(weights, expected[0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["automatic", "explicit"])
-def test_spill_under_vmap_with_the_seeds_on_the_devices(dataset, kind):
+def assert_four_seeds_collect_as_without_a_spill(dataset, placed):
     def collect(scan, fetch, init):
         return fetch(scan(step, init, None, STEPS)[1])
 
     spill = offload.Spill(dataset, pack=True)
     init = np.arange(4 * ENVS, dtype=np.int32).reshape(4, ENVS), np.zeros(4, np.int32)
-    with on_mesh(4, kind) as put:
-        ours = jax.jit(jax.vmap(partial(collect, spill.scan, spill.fetch)))(put(init, "data"))
-    assert_identical(ours, jax.vmap(partial(collect, jax.lax.scan, lambda rows: rows))(init))
+    ours = jax.jit(jax.vmap(partial(collect, spill.scan, spill.fetch)))(placed(init))
+    with jax.set_mesh(None):
+        assert_identical(ours, jax.vmap(partial(collect, jax.lax.scan, lambda rows: rows))(init))
     assert dataset.info()["rows"] == 4 * STEPS * ENVS
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+def test_spill_under_vmap_with_the_seeds_on_the_devices(dataset, kind):
+    with on_mesh(4, kind) as put:
+        assert_four_seeds_collect_as_without_a_spill(dataset, lambda init: put(init, "data"))
+
+
+def test_spill_under_vmap_with_the_seeds_on_one_axis_of_a_mesh_and_the_envs_on_the_other(dataset):
+    specs = P("seeds", "envs"), P("seeds")
+    with jax.set_mesh(jax.make_mesh((2, 2), ("seeds", "envs"), (jax.sharding.AxisType.Explicit,) * 2)):
+        assert_four_seeds_collect_as_without_a_spill(dataset, lambda init: jax.device_put(init, specs))
+    assert [record["envs"] for record in dataset.segments()] == [ENVS] * 4  # two seeds, and half the envs of each
 
 
 @pytest.mark.parametrize("kind", ["host", "device"])

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from spillway.client.processes import at_exit, this_process
 from spillway.offload.tickets.spreading import manual_axes
@@ -74,7 +75,11 @@ def _call_now(*arrays: Any, function: Callable[..., Sequence[Any]], results: Sha
 
 
 def _shapes(*_: Any, function: Any, results: Shapes, pure: bool) -> tuple[list[Any], Any]:
-    return [jax.core.ShapedArray(one.shape, one.dtype) for one in results], frozenset() if pure else _IO_EFFECTS
+    types = [jax.core.ShapedArray(one.shape, one.dtype) for one in results]
+    if manual_axes():  # without a mesh in its type, a result cannot take the axis that a `vmap`'s agents are split over
+        on_the_mesh = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        types = [one.update(sharding=on_the_mesh) for one in types]
+    return types, frozenset() if pure else _IO_EFFECTS
 
 
 def _through_jax(*arrays: Any, function: Callable[..., Sequence[Any]], results: Shapes, pure: bool) -> Any:

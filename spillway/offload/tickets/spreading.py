@@ -66,7 +66,7 @@ def _on_each_device(function: OfRows, arrays: list[jax.Array], number: jax.Array
         return function(arrays, number)
     sharding = jax.typeof(arrays[0]).sharding
     mesh = sharding.mesh if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_abstract_mesh()
-    free_axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
+    free_axes = [axis for axis in mesh.axis_names if _is_free(mesh, axis)]
     if not free_axes:
         return function(arrays, number)
     if mesh.explicit_axes:
@@ -75,9 +75,18 @@ def _on_each_device(function: OfRows, arrays: list[jax.Array], number: jax.Array
     else:
         spec = _automatic_spec(mesh, free_axes, arrays[0].shape[: 1 + leading_axes])
     specs: dict[str, Any] = {"in_specs": (spec, PartitionSpec()), "out_specs": spec}
-    if mesh.manual_axes:  # the default leaves out an axis that a `vmap` has taken
-        specs["axis_names"] = set(free_axes)
-    return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(arrays, number)
+    return jax.shard_map(function, mesh=mesh, axis_names=set(free_axes), check_vma=False, **specs)(arrays, number)
+
+
+def _is_free(mesh: Any, axis: str) -> bool:
+    """A `vmap` takes the explicit axis that its agents are split over. Only the refusal of a `shard_map` shows that."""
+    if axis not in mesh.explicit_axes:
+        return axis not in mesh.manual_axes
+    try:
+        jax.eval_shape(jax.shard_map(lambda: (), mesh=mesh, axis_names={axis}, in_specs=(), out_specs=()))
+    except ValueError:
+        return False
+    return True
 
 
 def _automatic_spec(mesh: Any, axes: list[str], shape: tuple[int, ...]) -> PartitionSpec:
