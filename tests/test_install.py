@@ -15,6 +15,7 @@ import yaml
 import zarr
 
 from spillway import Store
+from tests.support.devices import run_with_four_devices
 from tests.support.rest import eventually, segment
 from tests.support.server import BIN
 from trainer.settings.loading import load
@@ -30,8 +31,8 @@ def instructions(dockerfile):
     return [tuple(line.split(maxsplit=1)) for line in lines if line and not line.startswith("#")]
 
 
-def new_environment(path):
-    subprocess.run([sys.executable, "-m", "venv", path], check=True)
+def new_environment(path, python=sys.executable):
+    subprocess.run([python, "-m", "venv", path], check=True)
     return path / "bin"
 
 
@@ -206,4 +207,17 @@ def test_the_client_fits_into_an_old_project(server, name, tmp_path, origin):
     assert "pip install 'spillway-core[server]'" in refusal.stderr
 
     subprocess.run([programs / "pip", "install", "numpy==1.26.*", "jax==0.4.38", "spillway-core[server]"], check=True)
-    subprocess.run([programs / "python", project / "with_jax.py"], check=True)
+    subprocess.run([programs / "python", project / "with_jax.py", "0.4.38", "1.26"], check=True)
+
+
+@pytest.mark.install
+def test_the_client_fits_into_a_project_that_is_newer_than_the_trainer_allows(tmp_path):
+    python = shutil.which("python3.15") or pytest.skip("python3.15 is not on PATH")
+    programs = new_environment(tmp_path / "venv", python)
+    subprocess.run([programs / "pip", "install", "jax==0.12.2", f"{ROOT / 'core'}[server]"], check=True)
+    script = ROOT / "tests" / "support" / "old_project" / "with_jax.py"
+    subprocess.run([programs / "python", "-W", "error::DeprecationWarning", script, "0.12.2", "2."], check=True)
+
+    tools = "httpx", "hypothesis", "platformdirs", "psutil", "pytest"
+    subprocess.run([programs / "pip", "install", "--constraint", ROOT / "constraints.txt", *tools], check=True)
+    run_with_four_devices("tests/devices/check_offload.py", python=programs / "python")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from spillway.protocol.errors import InvalidInputError
 
@@ -17,12 +17,12 @@ Placement = Any  # where rows go: a device, or a NamedSharding that splits their
 
 def resolve(device: Device | Sharding | str) -> Placement:
     """`device` may also be a platform such as "gpu", which stands for its first device."""
-    if isinstance(device, SingleDeviceSharding):
-        return first_of(device)
     if isinstance(device, NamedSharding) and any(device.spec[1:]):
         raise InvalidInputError(f"device= can split only the first axis, which is the rows, not as in {device.spec}")
     if isinstance(device, NamedSharding):
         return NamedSharding(device.mesh, PartitionSpec(*device.spec[:1]))
+    if isinstance(device, Sharding) and len(device.device_set) == 1:
+        return first_of(device)
     if isinstance(device, jax.Device):
         return device
     if not isinstance(device, str):

@@ -11,9 +11,9 @@ from jax.sharding import AxisType
 from tests.support.manual import ROOT
 
 
-def run_with_four_devices(*arguments):
+def run_with_four_devices(*arguments, python=sys.executable):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *map(str, arguments)]
+    command = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *map(str, arguments)]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=1500)
     assert result.returncode == 0, result.stdout + result.stderr
 

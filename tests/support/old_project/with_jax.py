@@ -1,5 +1,6 @@
-"""Runs with spillway-core[server], NumPy 1.26 and JAX 0.4.38."""
+"""Runs with spillway-core[server], beside the releases of JAX and NumPy that its arguments name."""
 
+import sys
 from functools import partial
 
 import jax
@@ -19,7 +20,8 @@ def update(total, minibatch):
     return total + minibatch["reward"].sum() + jax.random.bits(minibatch["key"][0]) % 7, minibatch["obs"]
 
 
-assert (jax.__version__, np.__version__[:4]) == ("0.4.38", "1.26")
+assert jax.__version__ == sys.argv[1]
+assert np.__version__.startswith(sys.argv[2])
 key, positions = jax.random.key(0), np.random.default_rng(0).permutation(128).reshape(4, 32)
 steps = jax.lax.scan(step, key, length=16)[1]
 expected = jax.lax.scan(update, jnp.float32(0), jax.tree.map(lambda y: y.reshape(128, *y.shape[2:])[positions], steps))
