@@ -1,7 +1,8 @@
 PYTHON ?= python3
 PEER_PYTHON ?= python3.11
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(PIP_INSTALL) --constraint constraints.txt
 
 # With an NVIDIA GPU, `make run EXTRAS=cuda` adds JAX's CUDA build and nvCOMP.
 EXTRAS ?=
@@ -51,8 +52,9 @@ lock:
 	uv pip compile pyproject.toml core/pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
 
+# Without the constraints, since PyTorch's CUDA build needs other NVIDIA libraries than those pinned for JAX.
 .venv/slow-requirements: tests/requirements-slow.txt .venv/installed-dev
-	$(INSTALL) --requirement $<
+	$(PIP_INSTALL) --requirement $<
 	@touch $@
 
 .venv/created:
