@@ -211,13 +211,15 @@ def test_the_client_fits_into_an_old_project(server, name, tmp_path, origin):
 
 
 @pytest.mark.install
-def test_the_client_fits_into_a_project_that_is_newer_than_the_trainer_allows(tmp_path):
-    python = shutil.which("python3.15") or pytest.skip("python3.15 is not on PATH")
+@pytest.mark.parametrize(("python", "jax"), [(sys.executable, "0.9.2"), ("python3.15", "0.12.2")], ids=["old", "new"])
+def test_the_client_works_on_several_devices_with_a_jax_that_the_trainer_does_not_allow(tmp_path, python, jax):
+    if not shutil.which(python):
+        pytest.skip(f"{python} is not on PATH")
     programs = new_environment(tmp_path / "venv", python)
-    subprocess.run([programs / "pip", "install", "jax==0.12.2", f"{ROOT / 'core'}[server]"], check=True)
+    subprocess.run([programs / "pip", "install", f"jax=={jax}", f"{ROOT / 'core'}[server]"], check=True)
     script = ROOT / "tests" / "support" / "old_project" / "with_jax.py"
-    subprocess.run([programs / "python", "-W", "error::DeprecationWarning", script, "0.12.2", "2."], check=True)
+    subprocess.run([programs / "python", "-W", "error::DeprecationWarning", script, jax, "2."], check=True)
 
     tools = "httpx", "hypothesis", "platformdirs", "psutil", "pytest"
     subprocess.run([programs / "pip", "install", "--constraint", ROOT / "constraints.txt", *tools], check=True)
-    run_with_four_devices("tests/devices/check_offload.py", python=programs / "python")
+    run_with_four_devices("tests/devices/check_client.py", "tests/devices/check_offload.py", python=programs / "python")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from spillway.protocol.errors import InvalidInputError
 
@@ -69,4 +69,6 @@ def looked_up(table: jax.Array, index: jax.Array) -> jax.Array:
 
 def one_device_at_a_time() -> AbstractContextManager[Any]:
     """Under the caller's `jax.set_mesh`, JAX would refuse to compute on a single device's arrays."""
-    return jax.set_mesh(None) if KNOWS_MESHES else nullcontext()
+    if not KNOWS_MESHES:
+        return nullcontext()
+    return jax.set_mesh(Mesh(np.empty((), object), ()))  # JAX before 0.10 does not take None for no mesh

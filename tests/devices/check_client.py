@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 from spillway import InvalidInputError
 from spillway.client import packed_array
+from spillway.client.shardings import one_device_at_a_time
 from tests.support import sparse
 from tests.support.devices import mesh_of, shard_shape
 from tests.support.trees import assert_identical, rows_of
@@ -64,7 +65,7 @@ def test_reads_come_split_over_the_devices(dataset, mesh, pack):
     assert [shard_shape(batch.data["view"])[0] for batch in batches] == [3, 2, 8, 8, 5, 4, 5]
     assert dataset.codec(sharding) == "cpu"
     last = jax.devices()[-1]
-    with jax.set_mesh(None):
+    with one_device_at_a_time():
         assert dataset.gather([0], device=SingleDeviceSharding(last)).data["view"].devices() == {last}
 
 

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from spillway import GoneError, InvalidInputError, offload
+from spillway.client.shardings import one_device_at_a_time
 from spillway.offload import rollout as rollout_module
 from spillway.offload.tickets.redeeming import Redeemer
 from tests.support.devices import mesh_of, shard_shape
@@ -151,7 +152,7 @@ def assert_four_seeds_collect_as_without_a_spill(dataset, placed):
     spill = offload.Spill(dataset, pack=True)
     init = np.arange(4 * ENVS, dtype=np.int32).reshape(4, ENVS), np.zeros(4, np.int32)
     ours = jax.jit(jax.vmap(partial(collect, spill.scan, spill.fetch)))(placed(init))
-    with jax.set_mesh(None):
+    with one_device_at_a_time():
         assert_identical(ours, jax.vmap(partial(collect, jax.lax.scan, lambda rows: rows))(init))
     assert dataset.info()["rows"] == 4 * STEPS * ENVS
 
@@ -162,6 +163,7 @@ def test_spill_under_vmap_with_the_seeds_on_the_devices(dataset, kind):
         assert_four_seeds_collect_as_without_a_spill(dataset, lambda init: put(init, "data"))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="it cannot compile axis_index in nested shard_maps")
 def test_spill_under_vmap_with_the_seeds_on_one_axis_of_a_mesh_and_the_envs_on_the_other(dataset):
     specs = P("seeds", "envs"), P("seeds")
     with jax.set_mesh(jax.make_mesh((2, 2), ("seeds", "envs"), (jax.sharding.AxisType.Explicit,) * 2)):
