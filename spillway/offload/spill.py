@@ -147,7 +147,7 @@ class Spill:
             return []
         groups = leaves.groups(self._wanted)
         spilled = [field for group in groups for field in group.spilled.values()]
-        self._to_pack.update(candidates(spilled, self._pack, ignored=leaves.immovable))
+        self._to_pack.update(candidates(spilled, self._pack, ignored=leaves.immovable()))
         self._has_met_its_fields = True
         return groups
 

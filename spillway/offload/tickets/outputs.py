@@ -43,10 +43,9 @@ class Leaves:
             place: (path_of(keys), leaf) for place, (keys, leaf) in enumerate(with_paths) if not is_tickets(leaf)
         }
         self.names = [field_name(path, False) for path, _ in self._arrays.values()]
-        self._movable = {
-            place: name for place, name in zip(self._arrays, self.names, strict=True) if self._can_leave(place)
-        }
-        self.immovable = [name for name in self.names if name not in self._movable.values()]
+
+    def immovable(self) -> list[str]:
+        return [name for place, name in zip(self._arrays, self.names, strict=True) if not self._can_leave(place)]
 
     def has_any(self, wanted: Mapping[str, int]) -> bool:
         return any(f"{name}.".startswith(f"{one}.") for name in self.names for one in wanted)
@@ -54,7 +53,7 @@ class Leaves:
     def groups(self, wanted: Mapping[str, int]) -> list[Group]:
         """In the order of `wanted`. PRNG keys and empty leaves stay as they are."""
         groups: dict[tuple[int, ...], Group] = {}
-        left = dict(self._movable)
+        left = {place: name for place, name in zip(self._arrays, self.names, strict=True) if self._can_leave(place)}
         for subtree, axes in wanted.items():
             chosen = select_names(self.names, [subtree])
             for place in [place for place, name in left.items() if name in chosen]:
