@@ -11,6 +11,7 @@ import tyro
 
 from benchmarks import (
     compiled,
+    convolutions,
     episodes,
     feed,
     flat_memory,
@@ -33,6 +34,7 @@ from benchmarks.measure import Figure
 Part = Literal[
     "feed",
     "training",
+    "convolutions",
     "one-jit",
     "host-work",
     "flat-memory",
@@ -61,6 +63,7 @@ def main(
     only: tuple[Part, ...] = (
         "feed",
         "training",
+        "convolutions",
         "one-jit",
         "host-work",
         "flat-memory",
@@ -86,6 +89,7 @@ def main(
     parts: dict[Part, Callable[[int], Iterable[Figure]]] = {
         "feed": feed.run,
         "training": training.run,
+        "convolutions": convolutions.run,
         "one-jit": partial(one_jit.run, rehearse=rehearse),
         "host-work": host_work.run,
         "flat-memory": flat_memory.run,

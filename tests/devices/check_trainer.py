@@ -53,8 +53,15 @@ def test_a_population_is_spread_and_its_agents_learn_as_on_one_device(dataset):
     assert_same_step(state, trained(**settings)[1])
 
 
-def test_later_iterations_compile_nothing(dataset, caplog):
-    ppo, state = trained(dataset, **CARTPOLE, devices=2)
+@pytest.mark.parametrize("agents", [1, 2])
+def test_fast_convolutions_take_the_step_of_one_device(agents):
+    settings = BREAKOUT | {"network": "cnn", "num_seeds": agents, "learning_rate": 1e-4}
+    assert_same_step(trained("host", **settings, devices=2, fast_convolutions=True)[1], trained(**settings)[1])
+
+
+@pytest.mark.parametrize("fast_convolutions", [False, True])
+def test_later_iterations_compile_nothing(dataset, caplog, fast_convolutions):
+    ppo, state = trained(dataset, **CARTPOLE, devices=2, fast_convolutions=fast_convolutions)
     with jax.log_compiles():
         jax.block_until_ready(ppo.iterate(state, 1))
     assert not [record.message for record in caplog.records if "Compiling" in record.message]

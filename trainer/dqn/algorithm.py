@@ -15,6 +15,7 @@ from trainer.envs.masks import masked
 from trainer.learning.agent import no_traffic, optimiser, settled
 from trainer.learning.episodes import latest_returns, no_returns, running_totals
 from trainer.learning.networks import Encoder, Mlp
+from trainer.learning.python_loop import leaves_the_loop, scan_in_python, unstacked
 from trainer.settings.dqn import DqnConfig
 
 _LEAST_PRIORITY = 1e-3  # so that every transition can still be drawn
@@ -104,7 +105,9 @@ class Dqn:
         self._frames = envs.obs_types.shape[1] if config.frames_once else None
         updates = (config.iterations - config.idle_iterations) * config.updates
         self._optimiser = optimiser(config, config.learning_rate, config.max_grad_norm, updates)
-        self._play, self._learn = jax.jit(self._play_segment), jax.jit(self._learn_from)
+        self._play = jax.jit(self._play_segment)
+        self._gradient_step = jax.jit(self._update)
+        self._learn = self._learn_in_python if leaves_the_loop(config) else jax.jit(self._learn_in_one_loop)
 
     def write_with(self, writer: Writer) -> None:
         """Call it before `iterate`."""
@@ -179,19 +182,22 @@ class Dqn:
         data, next_obs = batch.data, batch.next_data.obs
         return batch.rows, Minibatch(data.obs, data.action, returns, batch.discounts, next_obs, batch.weights)
 
-    def _learn_from(self, learner: Learner, transitions: Minibatch) -> tuple[Learner, Any]:
-        def update(learner: Learner, batch: Minibatch) -> tuple[Learner, Any]:
-            (loss, errors), gradients = jax.value_and_grad(self._loss, has_aux=True)(
-                learner.policy, learner.target, batch
-            )
-            changes, optimiser_state = self._optimiser.update(gradients, learner.optimiser_state)
-            policy, updates = optax.apply_updates(learner.policy, changes), learner.updates + 1
-            target = optax.periodic_update(policy, learner.target, updates, self._config.target_period)
-            return Learner(policy, target, optimiser_state, updates), (loss, errors)
+    def _learn_in_one_loop(self, learner: Learner, transitions: Minibatch) -> tuple[Learner, Any]:
+        return jax.lax.scan(self._update, learner, self._by_update(transitions))
 
-        by_update = self._config.updates, self._config.batch_size
-        batches = jax.tree.map(lambda leaf: leaf.reshape(*by_update, *leaf.shape[1:]), transitions)
-        return jax.lax.scan(update, learner, batches)
+    def _learn_in_python(self, learner: Learner, transitions: Minibatch) -> tuple[Learner, Any]:
+        return scan_in_python(self._gradient_step, learner, unstacked(self._by_update(transitions)))
+
+    def _by_update(self, transitions: Minibatch) -> Minibatch:
+        sizes = self._config.updates, self._config.batch_size
+        return jax.tree.map(lambda leaf: leaf.reshape(*sizes, *leaf.shape[1:]), transitions)
+
+    def _update(self, learner: Learner, batch: Minibatch) -> tuple[Learner, Any]:
+        (loss, errors), gradients = jax.value_and_grad(self._loss, has_aux=True)(learner.policy, learner.target, batch)
+        changes, optimiser_state = self._optimiser.update(gradients, learner.optimiser_state)
+        policy, updates = optax.apply_updates(learner.policy, changes), learner.updates + 1
+        target = optax.periodic_update(policy, learner.target, updates, self._config.target_period)
+        return Learner(policy, target, optimiser_state, updates), (loss, errors)
 
     def _loss(self, policy: Any, target: Any, batch: Minibatch) -> tuple[jax.Array, jax.Array]:
         def value_of(params: Any, obs: Any, action: jax.Array) -> jax.Array:

@@ -10,7 +10,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from spillway import InvalidInputError
-from spillway.offload import Rollout
 
 _AXIS, _DEVICE_AXIS = "process", "device"
 
@@ -55,10 +54,6 @@ class Team:
         """Over the processes."""
         return tree
 
-    def scan(self, rollout: Rollout, f: Callable[..., Any], init: Any, positions: Any, xs: Any) -> Any:
-        """`rollout.scan` for an `f` that may call `mean`."""
-        return rollout.scan(f, init, positions, xs)
-
     def all_gather(self, value: Any) -> np.ndarray:
         """Each process's array, along a new first axis. All must call this together."""
         return np.asarray(value)[None]
@@ -76,7 +71,6 @@ class Processes(Team):
         super().__init__(devices=devices)
         everywhere = [_devices_of(rank, devices) for rank in range(self.size)]
         self._whole_mesh = Mesh(np.array(everywhere), (_AXIS, _DEVICE_AXIS))
-        self.compile = cache(self.compile)  # type: ignore[method-assign]
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Each process passes its own arrays, which for the call are the shards of arrays over all.
@@ -114,13 +108,6 @@ class Processes(Team):
     def mean(self, tree: Any) -> Any:
         return jax.lax.pmean(tree, _AXIS)
 
-    def scan(self, rollout: Rollout, f: Callable[..., Any], init: Any, positions: Any, xs: Any) -> Any:
-        step, carry, outputs = self.compile(f), init, []
-        for index, minibatch in enumerate(rollout.minibatches(positions)):
-            carry, y = jax.block_until_ready(step(carry, (minibatch, _at(xs, index))))
-            outputs.append(y)
-        return carry, jax.tree.map(lambda *ys: np.stack(ys), *outputs)
-
     # These two send bytes, since JAX would cut 64-bit numbers.
     def all_gather(self, value: Any) -> np.ndarray:
         array = np.asarray(value)
@@ -149,11 +136,6 @@ def _devices_of(rank: int, count: int) -> list[Any]:
 
 def _parts(array: jax.Array) -> list[jax.Array]:
     return [shard.data for shard in array.addressable_shards]
-
-
-@jax.jit
-def _at(tree: Any, index: int) -> Any:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 @jax.jit

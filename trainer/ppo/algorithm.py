@@ -33,7 +33,7 @@ def learn(ppo: Programs, state: State, rollout: offload.Rollout, boundary: Bound
     positions, targets, key = ppo.shuffle(state.key, advantages, kept.value, boundary)
 
     # Update: a gradient step on each minibatch, while the next ones are fetched.
-    learner, metrics = ppo.team.scan(rollout, ppo.updating.step, learner, positions, targets)
+    learner, metrics = ppo.update(rollout, learner, positions, targets)
 
     learner = learner._replace(policy=Policy(learner.policy.params, learner.next_obs_moments))
     return State(state.actor, learner, statistics.return_moments, statistics.returns, key), metrics

@@ -11,6 +11,7 @@ from spillway.offload import Rollout
 from trainer.cache_key import CacheKey
 from trainer.envs.checked import CheckedEnvs
 from trainer.learning.agent import NOTHING_OWN, Own, no_traffic
+from trainer.learning.python_loop import leaves_the_loop
 from trainer.learning.teams import team_of
 from trainer.ppo import algorithm
 from trainer.ppo.loss import Metrics, ppo_loss
@@ -74,7 +75,8 @@ class Ppo:
 def _suits_one_jit(config: PpoConfig, micro_batch_size: int) -> bool:
     # XLA fuses a loop of one step with the code around it, and it would then round differently from other storages.
     both_loops_repeat = config.num_steps > 1 and config.epochs * config.rollout_rows > micro_batch_size
-    return config.num_processes == config.devices == 1 and not config.pack and both_loops_repeat
+    is_on_one_device = config.num_processes == config.devices == 1
+    return is_on_one_device and both_loops_repeat and not config.pack and not leaves_the_loop(config)
 
 
 @lru_cache(maxsize=8)

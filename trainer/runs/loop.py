@@ -19,6 +19,7 @@ from trainer.runs.picture import save_curve
 from trainer.runs.progress import progress
 from trainer.runs.result import Result
 from trainer.runs.run import Run, device_name, require_the_same_loss_params, write_json
+from trainer.runs.slow_convolutions import warn_of_slow_convolutions
 from trainer.runs.summary import costs, summary_of
 
 _MOST_RECORDS = 500
@@ -29,6 +30,7 @@ def train(run: Run, algorithm: Algorithm, player: Player, write_with: Callable[[
     config, first, agents = run.config, run.first_iteration, run.config.agents
     record_every, resumed_step = math.ceil(config.iterations / _MOST_RECORDS), first * config.iteration_steps
     faults = FaultCheck(run.envs, len(agents), first * config.num_steps)
+    warn_of_slow_convolutions(run, player)
     with ExitStack() as stack:
         bar = stack.enter_context(
             progress(first, config.iterations, config.iteration_steps, is_shown=run.shows_progress)

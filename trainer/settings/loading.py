@@ -18,7 +18,8 @@ from trainer.settings.run import Config, RunConfig, over_preset
 from trainer.settings.saved import settings_to_resume
 
 _FREE_ON_RESUME = {
-    *("total_steps", "checkpoint_seconds", "store_timeout", "retain", "segment_steps", "store", "pack", "devices")
+    *("total_steps", "checkpoint_seconds", "store_timeout", "retain", "segment_steps", "store", "pack", "devices"),
+    "fast_convolutions",
 }
 
 

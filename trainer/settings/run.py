@@ -94,6 +94,8 @@ class RunConfig:
 
     network: Literal["mlp", "cnn"] = "mlp"
     """With cnn, observations of three axes go through convolutions first."""
+    fast_convolutions: bool = False
+    """On the CPU, train a network with convolutions several times faster. Results change by rounding."""
     hidden_sizes: tuple[int, ...] = (64, 64)
     """Widths of the dense layers."""
     activation: Literal["tanh", "relu"] = "tanh"
