@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("SPILLWAY_")]:
     del os.environ[variable]
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or its idle threads spin for a while in each of the many child processes
 use_a_compilation_cache()  # workers, child trainers and later runs of the tests share what they compile
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many child processes would compile the project
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))

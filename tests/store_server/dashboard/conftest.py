@@ -5,6 +5,8 @@ from playwright.sync_api import expect, sync_playwright
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 OFFLINE += ["--disable-component-update", "--disable-sync", "--no-proxy-server"]
+# A whole Chromium also draws a window of its own for every page.
+PROGRAMS = {"chromium": ("chromium-headless-shell", "chromium"), "firefox": ("firefox-esr", "firefox")}
 # So that tests do not wait for the next poll.
 HURRY = "{ const later = setTimeout; window.setTimeout = (task, ms) => later(task, Math.min(ms, 250)); }"
 
@@ -15,7 +17,7 @@ def launch():
     started = {}
 
     def launch(name):
-        if not (path := shutil.which(f"{name}-esr") or shutil.which(name)):
+        if not (path := next(filter(None, map(shutil.which, PROGRAMS[name])), None)):
             pytest.skip(f"{name} is not installed")
         if name not in started:
             options = {"args": OFFLINE} if name == "chromium" else {"channel": "moz-firefox"}
