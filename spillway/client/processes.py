@@ -1,6 +1,7 @@
 """What must not be shared with another process: sockets, locks and threads."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -87,4 +88,5 @@ class Threads:
 
     def stop(self) -> None:
         """Work that has not started is cancelled, and the rest is not waited for."""
-        self._executor.get().shutdown(wait=False, cancel_futures=True)
+        if not sys.is_finalizing():  # by then the threads have ended, and the pool's module may be half cleared
+            self._executor.get().shutdown(wait=False, cancel_futures=True)

@@ -15,6 +15,7 @@ from tests.support import emulated_nvcomp
 from tests.support.emulated_nvcomp import EmulatedNvcomp
 from tests.support.groups import limit_groups
 from tests.support.rest import eventually
+from tests.support.scripts import assert_succeeds
 from tests.support.trees import assert_identical, rows_of
 
 STEPS, ENVS = 10, 3
@@ -334,3 +335,16 @@ def test_calling_it_under_jit_is_explained(dataset):
 def test_bad_positions_are_refused(storage, positions):
     with pytest.raises(InvalidInputError, match="positions"):
         offload.scan(step, jax.random.key(0), XS, storage=storage)[1].minibatches(positions)
+
+
+@pytest.mark.parametrize("storage", ['"host"', "Store(sys.argv[1]).dataset(sys.argv[2])"], ids=["host", "store"])
+def test_a_script_may_end_in_the_middle_of_its_minibatches(server, name, storage):
+    program = f"""
+        from spillway import offload
+        def step(carry, _):
+            return carry, {{"obs": np.zeros((64, 2**14), np.float32)}}
+        _, rollout = offload.scan(step, 0, length=8, storage={storage})
+        unfinished = rollout.minibatches(np.tile(np.arange(512), (8, 1)))
+        next(unfinished)
+    """
+    assert_succeeds(program, server.url, name)
