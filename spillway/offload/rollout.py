@@ -150,11 +150,11 @@ class Rollout:
                     jax.block_until_ready((before, outputs[-2]))  # dispatch must not run ahead and fill the device
         return carry, outputs[0] if len(outputs) == 1 else _concatenate(outputs, len(leading) - 1)
 
-    def minibatches(self, positions: Any) -> Iterator[Any]:
+    def minibatches(self, positions: Any) -> Generator[Any, None, None]:
         """Yield the minibatch for each row of `positions`, `[minibatches, size]`, for a loop in Python."""
         positions = self._checked(positions)
 
-        def each() -> Iterator[Any]:
+        def each() -> Generator[Any, None, None]:
             with closing(self._groups(positions, lambda: None)) as groups:
                 for start, count, group in groups:
                     group.check()

@@ -1,11 +1,14 @@
 """`--fast-convolutions`. How much faster it is belongs to the benchmarks."""
 
+import threading
+
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 from tests.support.groups import limit_groups
+from tests.support.rest import eventually
 from tests.support.training import TOYS, command, summary_in, trained
 from tests.support.trees import assert_identical
 from trainer import PpoConfig, train
@@ -94,3 +97,18 @@ def test_a_run_that_was_warned_can_resume_with_the_flag(tmp_path, caplog):
     caplog.clear()
     command("ppo", "--out", tmp_path, "--resume", "--total-steps", 128, "--fast-convolutions")
     assert (summary_in(tmp_path)["steps"], is_warned(caplog)) == (128, False)
+
+
+def test_a_failed_gradient_step_ends_the_reading_though_its_traceback_is_kept(monkeypatch):
+    def failing_loss(*_):
+        raise ZeroDivisionError
+
+    def readers():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("spillway-fetch")}
+
+    limit_groups(monkeypatch, 1)
+    before = readers()
+    with pytest.raises(ZeroDivisionError) as kept:
+        train(PpoConfig.of(**PPO, storage="host", fast_convolutions=True), loss=failing_loss)
+    eventually(lambda: readers() <= before)
+    del kept

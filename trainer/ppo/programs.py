@@ -1,6 +1,7 @@
 """One agent's code for each step of PPO, compiled for a team. It holds no seed, hyperparameter or storage."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -56,8 +57,9 @@ class Programs:
         if self.team.size == 1 and not leaves_the_loop(self._config):  # `rollout.scan` cannot span processes
             return rollout.scan(self.updating.step, learner, positions, targets)
         axis = 1 if self._config.population else 0
-        minibatches = zip(rollout.minibatches(positions), unstacked(targets, axis), strict=True)
-        return scan_in_python(self._gradient_step, learner, minibatches, axis)
+        with closing(rollout.minibatches(positions)) as rows:
+            minibatches = zip(rows, unstacked(targets, axis), strict=True)
+            return scan_in_python(self._gradient_step, learner, minibatches, axis)
 
     def _for_each_agent(self, build: Callable[[Any], Any]) -> Callable[[Any], Any]:
         # Not `vmap`: on the CPU, the batched QR of orthogonal weights can wait for ever on its own thread pool.
