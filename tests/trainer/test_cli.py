@@ -104,12 +104,13 @@ def test_a_trainer_stops_with_the_cause_when_the_store_stays_away(proxy, tmp_pat
         command("ppo", *CARTPOLE, "--out", tmp_path, "--store", proxy.url, "--store-timeout", 2)
 
 
-def test_a_run_does_not_take_over_a_dataset_that_has_data(rest, tmp_path):
+def test_a_run_does_not_take_over_a_dataset_that_has_data(rest, tmp_path, capsys):
     rest.add(segment())
     before = rest.info()
     with pytest.raises(SystemExit, match="already has data"):
         command("ppo", "--out", tmp_path, "--store", rest.server.url, "--dataset", rest.name)
     assert rest.info() == before
+    assert "Compiling" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

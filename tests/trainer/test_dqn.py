@@ -13,8 +13,8 @@ from trainer.settings.dqn import DqnConfig
 def dqn_on(store, name, **settings):
     config = DqnConfig.of(env=f"{TOYS}:Corridor", num_envs=4, num_steps=5, min_rows=20, discount=0.5, **settings)
     dataset = store.dataset(name, example=Transition(0, 0, 0, 0, 0), max_steps=5)
-    dqn = Dqn(config, envs_of(config), dataset)
-    dqn.write_with(dataset.writer())
+    dqn = Dqn(config, envs_of(config))
+    dqn.use_buffer(dataset, dataset.writer())
     return config, dqn
 
 
@@ -57,8 +57,8 @@ def test_atari_frames_that_are_stored_once_give_the_stacks_that_the_agent_saw(st
         config = DqnConfig.of(env="ALE/Breakout-v5", frames_once=once, **sizes)
         dataset = store.dataset(f"{name}-{once}", example=Transition(0, 0, 0, 0, 0), max_steps=200)
         with open_envs(config.env, 2) as envs, dataset.writer() as writer:
-            dqn = Dqn(config, envs, dataset)
-            dqn.write_with(writer)
+            dqn = Dqn(config, envs)
+            dqn.use_buffer(dataset, writer)
             dqn.iterate(dqn.init(), 0)
             batches.append(dqn._sample(0, 1.0)[1])
         assert dataset.info()["fields"][0]["shape"] == [4, 84, 84][once:]

@@ -153,10 +153,10 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, name, extra):
         make_envs(name, 1)
 
 
-def test_first_weights_are_made_apart_from_a_gymnasium_reset_so_that_jax_can_cache_them(dataset):
+def test_first_weights_are_made_apart_from_a_gymnasium_reset_so_that_jax_can_cache_them():
     ppo_config, dqn_config = (kind.of(env="Gymnasium/CartPole-v1") for kind in (PpoConfig, DqnConfig))
     with open_envs(ppo_config.env, ppo_config.num_envs) as envs:
-        for algorithm in (Ppo(ppo_config, envs, "device"), Dqn(dqn_config, envs, dataset)):
+        for algorithm in (Ppo(ppo_config, envs, "device"), Dqn(dqn_config, envs)):
             programs = [str(call.params.get("jaxpr")) for call in jax.make_jaxpr(algorithm.init)().eqns]
             (resetting,) = (program for program in programs if "io_callback" in program)
             (drawing_weights,) = (program for program in programs if "qr[" in program)

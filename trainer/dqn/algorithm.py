@@ -97,10 +97,10 @@ class QPlayer:
 
 
 class Dqn:
-    def __init__(self, config: DqnConfig, envs: CheckedEnvs, dataset: Dataset) -> None:
+    def __init__(self, config: DqnConfig, envs: CheckedEnvs) -> None:
         self.totals = no_traffic()
         self.compiling_iterations = config.idle_iterations + 1
-        self._config, self._envs, self._dataset = config, envs, dataset
+        self._config, self._envs = config, envs
         self._player = QPlayer(config, envs)
         self._frames = envs.obs_types.shape[1] if config.frames_once else None
         updates = (config.iterations - config.idle_iterations) * config.updates
@@ -109,10 +109,10 @@ class Dqn:
         self._gradient_step = jax.jit(self._update)
         self._learn = self._learn_in_python if leaves_the_loop(config) else jax.jit(self._learn_in_one_loop)
 
-    def write_with(self, writer: Writer) -> None:
+    def use_buffer(self, dataset: Dataset, writer: Writer) -> None:
         """Call it before `iterate`."""
-        self._writer = writer
-        self._stored_segments = self._dataset.info()["segments"]  # a resume may have left few
+        self._dataset, self._writer = dataset, writer
+        self._stored_segments = dataset.info()["segments"]  # a resume may have left few
 
     def init(self) -> State:
         def new_actor(reset_key: jax.Array, key: jax.Array) -> Actor:

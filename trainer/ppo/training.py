@@ -27,9 +27,10 @@ class Ppo:
         self,
         config: PpoConfig,
         envs: CheckedEnvs,
-        storage: Dataset | Writer | Literal["host", "device"],
+        storage: Dataset | Writer | Literal["store", "host", "device"],
         own: Own = NOTHING_OWN,
     ) -> None:
+        """With "store", call `write_with` before `iterate`."""
         self.totals = no_traffic()
         network, loss = CacheKey(own.network), CacheKey(own.loss)
         self.programs, self.in_one_jit = _compiled(config.without_values(), envs, network, loss)

@@ -1,5 +1,6 @@
 """`spillway-train dqn`."""
 
+from spillway import Writer
 from trainer.dqn.algorithm import Dqn, QPlayer, Transition
 from trainer.runs import loop
 from trainer.runs.result import Result
@@ -10,7 +11,10 @@ player = QPlayer
 
 
 def train(config: DqnConfig, run: Run) -> Result:
-    assert run.dataset
-    dataset = run.store.dataset(run.dataset.name, example=Transition(run.envs.obs_types, 0, 0, 0, 0))
-    dqn = Dqn(config, run.envs, dataset)
-    return loop.train(run, dqn, player(config, run.envs), dqn.write_with)
+    dqn, example = Dqn(config, run.envs), Transition(run.envs.obs_types, 0, 0, 0, 0)
+
+    def write_with(writer: Writer) -> None:
+        assert run.dataset
+        dqn.use_buffer(run.store.dataset(run.dataset.name, example=example), writer)
+
+    return loop.train(run, dqn, player(config, run.envs), write_with)

@@ -1,7 +1,6 @@
 """`spillway-train ppo` and `plan`."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 
@@ -21,8 +20,7 @@ player = Acting
 
 
 def train(config: PpoConfig, run: Run) -> Result:
-    storage: Any = run.dataset or config.storage
-    ppo = Ppo(config, run.envs, storage, run.own)
+    ppo = Ppo(config, run.envs, config.storage, run.own)
     if len(set(run.team.all_gather(ppo.planned.micro_batch_size).tolist())) > 1:
         raise SpillwayError("the processes' devices differ in memory; give them all one --micro-batch-size")
     run.keep_sizes(segment_steps=ppo.planned.segment_steps, micro_batch_size=ppo.planned.micro_batch_size)

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from trainer.envs.opening import open_envs
 from trainer.learning.agent import Own
 from trainer.learning.teams import Team
 from trainer.runs.checkpoints import Checkpoints
+from trainer.runs.own_store import starting_store
 from trainer.settings.run import RunConfig, store_url
 from trainer.settings.saved import SETTINGS_FILE, read_saved
 
@@ -73,21 +75,36 @@ class Run:
             raise InvalidInputError(f"--devices needs envs that step on them, and {config.env} steps on the host")
 
         url = store_url(config.store)
+        self._await_store: Callable[[], Store]
+        self._dataset: Dataset | None = None
+        self._keeps_dataset = bool(self.out or config.dataset)  # or nobody would know its name
         if config.retention and url is not None:  # before the folder is made, so that a wrong URL leaves nothing
-            self.store = stack.enter_context(Store(url, timeout=config.store_timeout))
+            running = stack.enter_context(Store(url, timeout=config.store_timeout))
+            self._await_store = lambda: running
         if self.out:
             self._claim(self.out)
         if config.retention and url is None:
-            self.store = stack.enter_context(Store(data=self.out and self.out / "store", timeout=config.store_timeout))
-        self.dataset = self._open_dataset() if config.retention else None
-        if self.dataset and not self.out and not config.dataset:  # nobody has asked to keep it, or knows its name
-            stack.callback(self._discard, self.dataset)
+            data = self.out and self.out / "store"
+            self._await_store = stack.enter_context(starting_store(data, config.store_timeout))
+        elif config.retention:
+            self._open_dataset()  # now, so that a name that is taken is refused before anything is compiled
 
         self.checkpoints = stack.enter_context(closing(Checkpoints(self.out, team))) if self.out else None
         self.first_iteration = self.checkpoints.latest() if self.checkpoints else 0
         if self.first_iteration > config.iterations:
             done = self.first_iteration * config.iteration_steps
             raise ConflictError(f"--total-steps {config.total_steps} is less than the {done} that the run has taken")
+
+    @property
+    def store(self) -> Store:
+        return self._await_store()
+
+    @property
+    def dataset(self) -> Dataset | None:
+        """This and `store` may wait for the run's own store to start, so ask for them as late as can be."""
+        if self.config.retention and self._dataset is None:
+            self._open_dataset()
+        return self._dataset
 
     def _claim(self, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
@@ -109,14 +126,15 @@ class Run:
                 f"choose another --dataset, or run `spillway-store rm {name}`"
             )
 
-    def _open_dataset(self) -> Dataset:
+    def _open_dataset(self) -> None:
         """A resume may yet be refused, so it must not lower the retention, which evicts at once."""
         name = self.config.dataset
         assert name
         self.require_unused(name)
-        if self.is_resumed and any(info["name"] == name for info in self.store.datasets()):
-            return self.store.dataset(name)
-        return self._declare(name)
+        goes_on = self.is_resumed and any(info["name"] == name for info in self.store.datasets())
+        self._dataset = self.store.dataset(name) if goes_on else self._declare(name)
+        if not self._keeps_dataset:
+            self._stack.callback(self._discard, self._dataset)
 
     def _declare(self, name: str) -> Dataset:
         attrs = {"algorithm": self.config.command, "config": self.config.recorded()}
