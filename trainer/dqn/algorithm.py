@@ -123,7 +123,7 @@ class Dqn:
             return Learner(policy, policy, self._optimiser.init(policy), jnp.int32(0)), no_returns()
 
         policy_key, reset_key, key = jax.random.split(jax.random.key(self._config.seed), 3)
-        # Two programs, because JAX's cache would leave out one that resets a Gymnasium env, with all else in it.
+        # Two programs, because JAX 0.10's cache leaves out one that resets a Gymnasium env, with all else in it.
         return State(settled(new_actor)(reset_key, key), *settled(all_else)(policy_key))
 
     def iterate(self, state: State, iteration: int) -> tuple[State, dict[str, Any]]:

@@ -43,7 +43,7 @@ class Programs:
         self.shuffle = team.compile(partial(shuffle, config, team.mean, self.planned.micro_batch_size))
         self.updating = Updating(config, team.mean, self.planned.micro_batch_size, self.acting, loss)
         self._gradient_step = team.compile(self.updating.step)
-        # Two programs, because JAX's cache would leave out one that resets a Gymnasium env, with all else in it.
+        # Two programs, because JAX 0.10's cache leaves out one that resets a Gymnasium env, with all else in it.
         self._first_actors = self._for_each_agent(self._first_actor)
         self._first_states = self._for_each_agent(self._state_without_actor)
 
