@@ -2,7 +2,6 @@ import ast
 import graphlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,9 +9,9 @@ import spillway
 import spillway.protocol
 import trainer
 from spillway import offload
+from tests.support.manual import ROOT
 from trainer import envs
 
-ROOT = Path(__file__).parent.parent
 PACKAGES = "spillway", "store_server", "trainer"
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

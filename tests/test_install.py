@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import yaml
@@ -16,12 +15,12 @@ import zarr
 
 from spillway import Store
 from tests.support.devices import run_with_four_devices
+from tests.support.manual import ROOT
 from tests.support.rest import eventually, segment
 from tests.support.server import BIN
 from trainer.settings.loading import load
 from trainer.settings.ppo import ActorConfig, LearnerConfig
 
-ROOT = Path(__file__).parent.parent
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
 TRAINERS_PYTHONS = "3.11", "3.12", "3.13", "3.14"
 
