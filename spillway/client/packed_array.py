@@ -17,6 +17,8 @@ from jax.lax import bitcast_convert_type
 from spillway.client.shardings import looked_up
 from spillway.protocol.packing import WORD, Packing
 
+_HALF = 16  # bits of a uint32
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -80,10 +82,10 @@ def pack(packing: Packing, array: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The packed rows of `[..., *packing.shape]`, and which of them fit. The others are left blank."""
     leading = array.shape[: array.ndim - len(packing.shape)]
     patterns = patterns_of(packing, array)
-    codes, is_odd_word = _classify(packing, patterns)
+    stream, is_odd_word = _encode(packing, patterns)
     odd_so_far = jnp.cumsum(is_odd_word, axis=1, dtype=jnp.int32) if packing.spare else None
     fits = ~is_odd_word.any(axis=1) if odd_so_far is None else odd_so_far[:, -1] <= packing.spare
-    parts = [_join(packing, codes)]
+    parts = [stream]
     if odd_so_far is not None:
         parts += _spare_words(packing, patterns, odd_so_far)
     rows = jnp.where(fits[:, None], jnp.concatenate(parts, axis=1), 0)
@@ -119,34 +121,42 @@ def _decode(packing: Packing, codes: jax.Array) -> jax.Array:
     return bitcast_convert_type(numbers.astype(packing.value_dtype), packing.pattern_dtype)
 
 
-def _classify(packing: Packing, patterns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each value's code, `_in_lanes` and 0 if the value is odd, and whether each word has an odd value."""
+def _encode(packing: Packing, patterns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The codes as a stream of bits, the first lowest and 0 for an odd value, and which words have an odd value."""
+    # The short last word goes by itself, since padding whole rows takes a CPU several times as long.
+    full_words, rest = jnp.split(patterns, [packing.values // WORD * WORD], axis=1)
+    last_word = jnp.pad(rest, ((0, 0), (0, -packing.values % WORD)))
+    streams, are_odd = zip(_encode_words(packing, full_words), _encode_words(packing, last_word), strict=True)
+    return jnp.concatenate(streams, axis=1), jnp.concatenate(are_odd, axis=1)
+
+
+def _encode_words(packing: Packing, patterns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each run of values is summed into one uint32, with their codes in its low half and a count of odd ones above.
+
+    With one sum for both, XLA reads each value once and needs no scratch for it.
+    """
+    count, words, run_length = len(patterns), patterns.shape[1] // WORD, _HALF // packing.bits
+    runs = patterns.reshape(count, words * WORD // run_length, run_length)
+    codes = _codes_of(packing, runs)
+    is_odd = _decode(packing, codes) != runs
+    sums = jnp.where(is_odd, 2**_HALF, codes << _shifts(packing, run_length)).sum(axis=-1, dtype=jnp.uint32)
+    first, second = sums[:, 0::2], sums[:, 1::2]
+    stream = (first & 2**_HALF - 1) | (second << _HALF)
+    odd_counts = (first | second) >> _HALF
+    return stream, odd_counts.reshape(count, words, packing.bits).any(axis=-1)
+
+
+def _shifts(packing: Packing, count: int) -> jax.Array:
+    """`[1, 1, count]`. Computed, since JAX 0.10 is five times slower on a CPU if it reads them from a constant."""
+    return jnp.arange(count, dtype=jnp.uint32)[None, None] * packing.bits
+
+
+def _codes_of(packing: Packing, patterns: jax.Array) -> jax.Array:
+    """An odd value gets a code too, which stands for another value."""
     if packing.bits == 1:
-        codes = (patterns == packing.patterns[1]).astype(jnp.uint8)
-    else:
-        numbers = bitcast_convert_type(patterns, packing.value_dtype).astype(jnp.int32)
-        codes = (numbers & 2**packing.bits - 1).astype(jnp.uint8)
-    is_odd = _decode(packing, codes) != patterns
-    if packing.bits == 8:
-        return _in_lanes(packing, jnp.where(is_odd, 0, codes)), _in_lanes(packing, is_odd).any(axis=-1)
-    # XLA writes these bytes to memory, so a shorter code shares its byte with the flag.
-    lanes = _in_lanes(packing, jnp.where(is_odd, 0x80, codes))
-    return lanes & np.uint32(0x7F7F7F7F), (lanes & np.uint32(0x80808080)).any(axis=-1)
-
-
-def _in_lanes(packing: Packing, small: jax.Array) -> jax.Array:
-    """A byte for each value as uint32 `[count, words, 8]`. Four at a time is several times faster on a CPU."""
-    padded = jnp.pad(small.astype(jnp.uint8), ((0, 0), (0, -packing.values % WORD)))
-    return bitcast_convert_type(padded.reshape(len(small), packing.words, WORD // 4, 4), jnp.uint32)
-
-
-def _join(packing: Packing, lanes: jax.Array) -> jax.Array:
-    """Codes `_in_lanes` as a stream of bits, the first code lowest."""
-    bits = packing.bits
-    closed_up = sum((lanes >> 8 * place & 0xFF) << bits * place for place in range(4))
-    shifts = np.arange(0, 32, 4 * bits, dtype=np.uint32)
-    shifted = jnp.reshape(closed_up, (len(lanes), -1, len(shifts))) << shifts[None, None]
-    return shifted.sum(axis=-1, dtype=jnp.uint32)
+        return (patterns == packing.patterns[1]).astype(jnp.uint32)
+    numbers = bitcast_convert_type(patterns, packing.value_dtype).astype(jnp.int32)
+    return (numbers & 2**packing.bits - 1).astype(jnp.uint32)
 
 
 def _spare_words(packing: Packing, patterns: jax.Array, odd_so_far: jax.Array) -> list[jax.Array]:
@@ -162,9 +172,7 @@ def _unpack(packing: Packing, rows: jax.Array) -> jax.Array:
     """Packed `[count, ...]` rows as `[count, packing.values]` patterns."""
     count, code_end = len(rows), packing.code_bytes // 4
     stream, numbers, spare = jnp.split(rows, [code_end, code_end + packing.spare], axis=1)
-    # Computed, since JAX 0.10 is five times slower on a CPU if it has to read the shifts from a constant.
-    shifts = jnp.arange(32 // packing.bits, dtype=jnp.uint32) * packing.bits
-    codes = stream[..., None] >> shifts[None, None] & 2**packing.bits - 1
+    codes = stream[..., None] >> _shifts(packing, 32 // packing.bits) & 2**packing.bits - 1
     words = _decode(packing, codes).reshape(count, packing.words, WORD)
     for slot in range(packing.spare):
         word = spare.view(packing.pattern_dtype)[:, None, slot * WORD : (slot + 1) * WORD]

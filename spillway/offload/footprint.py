@@ -16,7 +16,7 @@ _COPIES_OF_PARAMS = 6  # beside those in the carry: Adam's two moments before an
 _BYTES_A_POSITION = 24  # in each epoch: itself, its targets, and the sorting that shuffles it
 _SEGMENTS_ALIVE = 2  # one is computed while the one before leaves
 _GROUPS_ALIVE = 3  # of minibatches: the device works on one, the next is dispatched, and a third is decoded
-_PACKING_SCRATCH = 0.25  # of what is packed
+_PACKING_SCRATCH = 2  # times the packed rows
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Footprint:
     def _segments(self, steps: int) -> int:
         rows, packed = steps * self.layout.num_envs, [field for field in self.fields if field.packing]
         alive = min(_SEGMENTS_ALIVE, -(-self.layout.length // steps))
-        return int(rows * (alive * self.row + _PACKING_SCRATCH * self._bytes(packed) + self._stored_bytes(packed)))
+        return rows * (alive * self.row + (1 + _PACKING_SCRATCH) * self._stored_bytes(packed))
 
     @property
     def _stepping(self) -> int:

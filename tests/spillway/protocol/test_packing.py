@@ -64,6 +64,23 @@ def test_jax_packs_as_numpy_does(dtype, data):
         assert (restored.dtype, np.asarray(restored).tobytes()) == (np.dtype(dtype), rows.tobytes())
 
 
+@pytest.mark.parametrize(("bits", "width"), [(1, 7), (1, 64), (1, 81), (2, 33), (4, 63), (8, 70)])
+def test_jax_finds_an_odd_value_at_any_place_of_any_word(bits, width):
+    packing = Packing("float32", (width,), bits, spare=1)
+    values = np.full((width + 1, width), 2**bits - 1, np.float32)
+    np.fill_diagonal(values, 0.5)
+    values[-1, :32] = 0.5
+    packed, fits = pack(packing, values)
+    assert fits.all()
+    assert np.asarray(packed).tobytes() == packing.pack(values.view(np.uint8))[0].tobytes()
+
+
+def test_packing_needs_far_less_scratch_than_a_byte_a_value():
+    segment = jax.ShapeDtypeStruct((128, 64, 400), np.float32)
+    sizes = pack.lower(Packing("float32", (400,)), segment).compile().memory_analysis()
+    assert sizes.temp_size_in_bytes < segment.size / 3
+
+
 @given(data=st.data(), dtype=st.sampled_from(["float32", "uint8", "int16", "bool"]))
 def test_only_what_pack_makes_is_well_formed(data, dtype):
     packing, rows = data.draw(cases(dtype))
