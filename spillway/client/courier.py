@@ -1,7 +1,6 @@
 """Getting one segment after another into one dataset, however long a ratio or a quota holds them back."""
 
 import logging
-import sys
 import threading
 import time
 import uuid
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from spillway.client.processes import has_crashed
 from spillway.client.remote import RemoteDataset
 from spillway.client.transport import FIRST_PAUSE, LONGEST_PAUSE
 from spillway.protocol.errors import NotFoundError, NotReadyError, SpillwayError, StoreFullError
@@ -60,8 +60,7 @@ class Courier:
             pause = min(2 * pause, LONGEST_PAUSE)
 
     def _is_hurried(self) -> bool:
-        has_crashed = not threading.main_thread().is_alive() and hasattr(sys, "last_value")
-        return self.is_in_a_hurry or has_crashed
+        return self.is_in_a_hurry or has_crashed()
 
     def _noted(self, record: dict[str, Any]) -> dict[str, Any]:
         self.uid = record["dataset_uid"]

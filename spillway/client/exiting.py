@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Protocol
 
-from spillway.client.processes import PerProcess
+from spillway.client.processes import PerProcess, has_crashed
 
 _AFTER_ALL_OTHERS = -(2**30)  # such as the flushing of the worker's queues
 
@@ -40,15 +40,15 @@ def unwatch(unclosed: Unclosed) -> None:
     _watched.get().pop(unclosed, None)
 
 
-def _has_lost_segments(has_crashed: bool) -> bool:
-    complaints = [one for unclosed in reversed(list(_watched.get())) for one in unclosed.close_unattended(has_crashed)]
+def _has_lost_segments(crashed: bool) -> bool:
+    complaints = [one for unclosed in reversed(list(_watched.get())) for one in unclosed.close_unattended(crashed)]
     for complaint in complaints:
         print(f"spillway: {complaint}", file=sys.stderr, flush=True)
     return bool(complaints)
 
 
 def _end_a_script() -> None:
-    if _has_lost_segments(hasattr(sys, "last_value")):
+    if _has_lost_segments(has_crashed()):
         # Python ignores an exit from here, and `os._exit` would skip other handlers and leave files unflushed.
         # So the C library is told to call `_exit(1)` once Python has finished.
         libc = ctypes.CDLL(None)
@@ -56,7 +56,7 @@ def _end_a_script() -> None:
 
 
 def _end_a_worker() -> None:
-    has_crashed = is_failure(sys.exception())
-    if _has_lost_segments(has_crashed) and not has_crashed:  # a crash has a status, and a traceback still to print
+    crashed = has_crashed() or is_failure(sys.exception())  # Python 3.11 comes here before its exit begins
+    if _has_lost_segments(crashed) and not crashed:  # a crash has its own status, and may have a traceback to print
         sys.stdout.flush()
         os._exit(1)

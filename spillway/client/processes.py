@@ -1,11 +1,14 @@
 """What must not be shared with another process: sockets, locks and threads."""
 
+import inspect
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -25,7 +28,7 @@ def _become_the_child() -> None:
 
 os.register_at_fork(after_in_child=_become_the_child)
 
-_is_exiting = False
+_is_exiting = _has_crashed = False
 _at_exit: list[Callable[[], None]] = []
 
 
@@ -34,16 +37,30 @@ def is_exiting() -> bool:
     return _is_exiting
 
 
+def has_crashed() -> bool:
+    """Whether the process is exiting because of an exception, which may be Ctrl-C."""
+    return _has_crashed
+
+
 def at_exit(finish: Callable[[], None]) -> None:
     """Unlike with `atexit`, other threads and an embedded store are still there when this is called."""
     _at_exit.append(finish)
 
 
 def _begin_exiting() -> None:
-    global _is_exiting
-    _is_exiting = True
+    global _is_exiting, _has_crashed
+    _is_exiting, _has_crashed = True, _is_ending_with_an_error()
     for finish in _at_exit:
         finish()
+
+
+def _is_ending_with_an_error() -> bool:
+    # A `multiprocessing` worker has caught its exception by now. Only a variable of that frame still tells of it.
+    runs_a_worker = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]  # noqa: SLF001
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is runs_a_worker:
+            return bool(frame.f_locals.get("exitcode"))
+    return hasattr(sys, "last_value")
 
 
 # Only this hook runs before the standard library shuts its thread pools down.

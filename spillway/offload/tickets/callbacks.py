@@ -1,6 +1,5 @@
 """Calls from a compiled program to the host."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -14,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from spillway.client.processes import at_exit, this_process
+from spillway.client.processes import at_exit, has_crashed, this_process
 from spillway.offload.tickets.spreading import manual_axes
 from spillway.protocol.errors import detached
 
@@ -62,8 +61,7 @@ def finish_programs_at_exit() -> None:
 @cache
 def _register_once(process: object) -> None:
     def finish() -> None:
-        has_crashed = hasattr(sys, "last_value")  # or had Ctrl-C. The next callback then fails, which ends the program
-        if process is this_process() and not has_crashed:
+        if process is this_process() and not has_crashed():  # after a crash, the next callback fails and ends it
             with suppress(Exception):  # JAX's own wait reports it
                 jax.effects_barrier()
 

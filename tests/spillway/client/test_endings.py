@@ -1,7 +1,6 @@
 """Uploads that are held back or cannot be stored, while their program goes on or ends."""
 
 import math
-import sys
 from contextlib import suppress
 
 import numpy as np
@@ -74,26 +73,26 @@ def test_deleting_does_not_wait_for_a_held_upload(holding):
         assert store.datasets() == []
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        "with store:\n    work()",
-        "work()",
-        "worker = multiprocessing.get_context('fork').Process(target=work)\n"
-        "worker.start(), worker.join(), sys.exit(worker.exitcode)",
-    ],
-    ids=["in a with block", "bare", "in a worker"],
-)
-def test_an_exception_does_not_wait_for_a_held_upload(holding, program):
-    if "worker" in program and sys.version_info >= (3, 12):
-        pytest.skip("later Pythons wait for a worker's threads without saying that it has crashed")
-    result = script(
-        "store = Store(sys.argv[1], timeout=300)\n"
-        "def work():\n"
-        "    store.dataset('d').writer().add({'x': np.random.randint(0, 256, (1, 1, 60_000), 'uint8')})\n"
-        "    raise KeyError('mine')\n" + program,
-        holding.url,
-    )
+CRASHING = """
+import numpy as np
+store.dataset("d").writer().add({"x": np.random.randint(0, 256, (1, 1, 60_000), "uint8")})
+raise KeyError("mine")
+"""
+IN_A_WORKER = """
+worker = multiprocessing.get_context({!r}).Process(target=exec, args=(work, {{"store": store}}))
+worker.start(), worker.join(), sys.exit(worker.exitcode)
+"""
+PLACES = {
+    "in a with block": "with store: exec(work)",
+    "bare": "exec(work)",
+    **{f"in a worker by {method}": IN_A_WORKER.format(method) for method in ("fork", "forkserver", "spawn")},
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_exception_does_not_wait_for_a_held_upload(holding, place):
+    program = "store, work = Store(sys.argv[1], timeout=300), sys.argv[2]\n" + PLACES[place]
+    result = script(program, holding.url, CRASHING)
     assert result.returncode == 1
     assert "KeyError: 'mine'" in result.stderr
     assert "could not store all its segments" in result.stderr
