@@ -1,4 +1,5 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 PEER_PYTHON ?= python3.11
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -36,11 +37,11 @@ bench: .venv/installed-bench .venv/installed-craftax .venv/installed-$(EXTRAS)
 gpu-check: .venv/installed-dev .venv/installed-craftax .venv/installed-cuda
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-# The peers have environments of their own: Reverb needs an old TensorFlow, and Python 3.11 or earlier.
+# The peers have environments of their own: Reverb needs an old TensorFlow, and Python 3.11 as PEER_PYTHON.
 bench-peers: .cache/reverb/installed .cache/peers/installed
 
 .cache/%/installed: benchmarks/requirements-%.txt
-	$(PEER_PYTHON) -m venv $(@D)
+	$(if $(filter reverb,$*),$(PEER_PYTHON),$(PYTHON)) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
@@ -49,7 +50,7 @@ soak: .venv/installed-
 
 # Needs uv. Add ARGS=--upgrade to move the pins.
 lock:
-	uv pip compile pyproject.toml core/pyproject.toml --all-extras --universal --python-version 3.11 \
+	uv pip compile pyproject.toml core/pyproject.toml --all-extras --universal --python-version $(PYTHON_VERSION) \
 		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
 
 # Without the constraints, since PyTorch's CUDA build needs other NVIDIA libraries than those pinned for JAX.
@@ -57,9 +58,10 @@ lock:
 	$(PIP_INSTALL) --requirement $<
 	@touch $@
 
-.venv/created:
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("This needs Python 3.11 to 3.14: try make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+.venv/created: .python-version
+	@$(PYTHON) --version | grep -qF 'Python $(PYTHON_VERSION).' || \
+		{ echo 'This needs Python $(PYTHON_VERSION). Install it, or name it with make PYTHON=/path/to/python' >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
 	@touch $@
 
 .venv/installed-: pyproject.toml constraints.txt .venv/created

@@ -11,11 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from benchmarks.workloads import CACHE
-
-Case = TypeVar("Case")
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,7 +43,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(cases: Mapping[Case, Callable[[], float]], rounds: int) -> dict[Case, list[float]]:
+def in_turns[Case](cases: Mapping[Case, Callable[[], float]], rounds: int) -> dict[Case, list[float]]:
     """Run every case once a round. A first round, which compiles and warms caches, is thrown away."""
     samples: dict[Case, list[float]] = {name: [] for name in cases}
     for _ in range(rounds + 1):

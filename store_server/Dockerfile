@@ -1,5 +1,5 @@
 # Built from the repository's root. The image has spillway-core and no JAX. The extra `s3` is for exports.
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src

@@ -1,6 +1,7 @@
 """Both images, built from their Dockerfiles and run as docker-compose.yml says, with no container engine.
 
-It needs root, Debian's `buildah`, `mmdebstrap` and `iproute2`, and a Python 3.12 outside /usr as IMAGE_PYTHON.
+It needs root, Debian's `buildah`, `mmdebstrap` and `iproute2`, and the project's Python outside /usr.
+If the tests' own is inside, name another as IMAGE_PYTHON.
 No registry is asked: the base image is a stand-in, made of a minimal Debian and that Python.
 """
 
@@ -8,13 +9,14 @@ import json
 import os
 import ssl
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support.manual import ROOT
+from tests.support.manual import PYTHON_VERSION, ROOT
 from tests.support.rest import eventually
 
 pytestmark = pytest.mark.images
@@ -42,7 +44,7 @@ class Buildah:
 
 
 def make_base_image(buildah, folder):
-    python = os.environ.get("IMAGE_PYTHON", "python3.12")
+    python = os.environ.get("IMAGE_PYTHON", sys.executable)
     prefix = subprocess.check_output([python, "-c", "import sys; print(sys.base_prefix)"], text=True).strip()
     assert prefix != "/usr", "IMAGE_PYTHON must have a folder of its own, as pyenv's and uv's do"
     release = dict(line.split("=", 1) for line in Path("/etc/os-release").read_text().splitlines())["VERSION_CODENAME"]
@@ -60,8 +62,9 @@ def make_base_image(buildah, folder):
         "PIP_CERT=/etc/host-certificates.pem",
         base,
     )
-    only_pip = "rm -r /usr/local/lib/python3.12/site-packages/* && python3.12 -m ensurepip --default-pip"
-    buildah("run", base, "--", "sh", "-c", f"ldconfig && ln -sf python3.12 /usr/local/bin/python && {only_pip}")
+    name = f"python{PYTHON_VERSION}"
+    only_pip = f"rm -r /usr/local/lib/{name}/site-packages/* && {name} -m ensurepip --default-pip"
+    buildah("run", base, "--", "sh", "-c", f"ldconfig && ln -sf {name} /usr/local/bin/python && {only_pip}")
     return buildah("commit", "--rm", "--quiet", base, "stand-in")
 
 

@@ -15,14 +15,14 @@ import zarr
 
 from spillway import Store
 from tests.support.devices import run_with_four_devices
-from tests.support.manual import ROOT
+from tests.support.manual import PYTHON_VERSION, ROOT
 from tests.support.rest import eventually, segment
 from tests.support.server import BIN
 from trainer.settings.loading import load
 from trainer.settings.ppo import ActorConfig, LearnerConfig
 
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
-TRAINERS_PYTHONS = "3.11", "3.12", "3.13", "3.14"
+CORES_PYTHONS = "3.11", "3.12", "3.13", "3.14", "3.15"
 
 
 def instructions(dockerfile):
@@ -31,6 +31,8 @@ def instructions(dockerfile):
 
 
 def new_environment(path, python=sys.executable):
+    if not shutil.which(python) or subprocess.run([python, "--version"], capture_output=True).returncode:
+        pytest.skip(f"{python} is not on PATH")  # pyenv has a program of that name for an inactive version too
     subprocess.run([python, "-m", "venv", path], check=True)
     return path / "bin"
 
@@ -41,6 +43,12 @@ def test_the_store_service_is_unprivileged_persistent_and_on_loopback():
     assert store["volumes"] == [f"data:{image['VOLUME']}"]
     assert image["USER"] == dict(instructions("trainer/Dockerfile"))["USER"] == "spillway"
     assert COMPOSE["services"]["trainer"]["profiles"] == ["trainer"]
+
+
+def test_the_package_and_the_images_name_the_projects_python():
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"] == f">={PYTHON_VERSION}"
+    for folder in ("store_server", "trainer"):
+        assert dict(instructions(f"{folder}/Dockerfile"))["FROM"] == f"python:{PYTHON_VERSION}-slim"
 
 
 def test_every_dependency_is_pinned_and_the_images_are_among_them():
@@ -99,14 +107,13 @@ def require_wheels(python, *wanted):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize("python", TRAINERS_PYTHONS)
-def test_what_make_installs_has_wheels(python):
+def test_what_make_installs_has_wheels():
     extras = [f"--extra={extra}" for extra in ("dev", "bench", "cuda")]
-    require_wheels(python, "pyproject.toml", "--constraint", "constraints.txt", *extras)
+    require_wheels(PYTHON_VERSION, "pyproject.toml", "--constraint", "constraints.txt", *extras)
 
 
 @pytest.mark.install
-@pytest.mark.parametrize("python", [*TRAINERS_PYTHONS, "3.15"])
+@pytest.mark.parametrize("python", CORES_PYTHONS)
 def test_the_client_and_the_store_have_wheels(python):
     require_wheels(python, "core/pyproject.toml", "--extra=server", "--extra=s3")
 
@@ -188,7 +195,7 @@ def test_the_oldest_libraries_allowed_train_resume_and_export(tmp_path):
 @pytest.mark.install
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_client_fits_into_an_old_project(server, name, tmp_path, origin):
-    programs = new_environment(tmp_path / "venv")
+    programs = new_environment(tmp_path / "venv", "python3.11")
     package = f"git+{ROOT.as_uri()}#subdirectory=core"
     if origin == "wheel":
         subprocess.run([programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT / "core"], check=True)
@@ -210,10 +217,8 @@ def test_the_client_fits_into_an_old_project(server, name, tmp_path, origin):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize(("python", "jax"), [(sys.executable, "0.9.2"), ("python3.15", "0.12.2")], ids=["old", "new"])
+@pytest.mark.parametrize(("python", "jax"), [("python3.11", "0.9.2"), ("python3.15", "0.12.2")], ids=["old", "new"])
 def test_the_client_works_on_several_devices_with_a_jax_that_the_trainer_does_not_allow(tmp_path, python, jax):
-    if not shutil.which(python):
-        pytest.skip(f"{python} is not on PATH")
     programs = new_environment(tmp_path / "venv", python)
     subprocess.run([programs / "pip", "install", f"jax=={jax}", f"{ROOT / 'core'}[server]"], check=True)
     script = ROOT / "tests" / "support" / "old_project" / "with_jax.py"

@@ -1,5 +1,5 @@
 # Built from the repository's root. EXTRAS is pip's, such as [cuda,craftax].
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 ARG EXTRAS=""

@@ -80,17 +80,18 @@ def reordered(rows: Rows, order: np.ndarray) -> Rows:
 
 def concatenated(parts: list[Any]) -> Rows:
     """Of parts in one form."""
-    if isinstance(parts[0], PackedRows):
-        return concatenate_packed(parts)
+    return concatenate_packed(parts) if isinstance(parts[0], PackedRows) else _joined(parts)
+
+
+def _joined(parts: list[Any]) -> np.ndarray | Frames:
     return Frames.concatenate(parts) if isinstance(parts[0], Frames) else np.concatenate(parts)
 
 
 def concatenate_packed(parts: list[PackedRows]) -> PackedRows:
     """Of parts that all have frames, or none."""
     starts = np.cumsum([0, *map(len, parts[:-1])])
-    join = Frames.concatenate if isinstance(parts[0].packed, Frames) else np.concatenate
     return PackedRows(
-        join([part.packed for part in parts]),  # type: ignore[misc]
+        _joined([part.packed for part in parts]),
         np.concatenate([start + part.misfits for start, part in zip(starts, parts, strict=True)]),
         Frames.concatenate([part.whole for part in parts]),
     )

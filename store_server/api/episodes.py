@@ -90,7 +90,7 @@ def _writers(episodes: Episodes, page: np.ndarray) -> tuple[list[str | None], np
 def _described(index: int, entry: dict[str, np.generic], writers: list[str | None]) -> EpisodeInfo:
     plain = {key: value.item() for key, value in entry.items()}
     unknown = {key: None for key in ("start", "iteration") if plain[key] == UNSET}
-    unknown |= {} if np.isfinite(entry["return"]) else {"return": None}
+    unknown |= {} if np.isfinite(plain["return"]) else {"return": None}
     return EpisodeInfo.model_validate(plain | unknown | {"index": index, "writer": writers[int(entry["writer"])]})
 
 

@@ -66,4 +66,5 @@ def origin(record: np.void, writers: list[str]) -> dict[str, Any]:
 
 def row_bounds(records: np.ndarray, per_segment: bool) -> np.ndarray:
     """Where each segment's rows start in a field's array, and then where the last one's end."""
-    return np.concatenate([[0], np.cumsum(records["envs"] * (1 if per_segment else records["steps"]))])
+    rows = records["envs"] if per_segment else records["envs"] * records["steps"]
+    return np.concatenate([[0], rows.cumsum()])

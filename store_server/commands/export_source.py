@@ -54,7 +54,8 @@ class ExportSource:
         def fetch(request: list[int]) -> list[list[Column]]:
             positions = np.arange(request[0], min(request[0] + stride, bounds[-1]))
             which = np.searchsorted(bounds, positions, side="right") - 1
-            steps, envs = np.divmod(positions - bounds[which], self.records["envs"][which])
+            within_segment = positions - bounds[which]
+            steps, envs = np.divmod(within_segment, self.records["envs"][which])
             return [self._fetch_within_limits(schema.row_ids(self.records["id"][which], steps, envs), field)]
 
         def decode(parts: list[Column]) -> np.ndarray:

@@ -53,7 +53,8 @@ class Distribution:
             else:
                 first = np.minimum(windows, before)
                 if self.ends:  # a resume may have put other flags after the windows that leave the segment
-                    first = np.minimum(first, np.maximum(counts - (self._length - 1) * timeline.envs[slots], 0))
+                    staying = counts - (self._length - 1) * timeline.envs[slots]
+                    first = np.minimum(first, staying.clip(min=0))
                 differing = np.maximum(windows, before) - first
                 places = spans(timeline.first_places[slots] + first, differing)
                 self._weigh(slots.repeat(differing), places)

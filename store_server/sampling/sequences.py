@@ -41,6 +41,7 @@ class Sequences:
     def rows(self, numbers: np.ndarray) -> np.ndarray:
         """`[len(numbers), length]` row ids."""
         stretch = np.searchsorted(self._bounds, numbers, side="right") - 1
-        cuts, envs = np.divmod(numbers - self._bounds[stretch], self._widths[stretch])
+        within_stretch = numbers - self._bounds[stretch]
+        cuts, envs = np.divmod(within_stretch, self._widths[stretch])
         times = (self._times[stretch] + cuts * self._length)[:, None] + np.arange(self._length)
         return self._axis.rows(times, (self._first_envs[stretch] + envs)[:, None])

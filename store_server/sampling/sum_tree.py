@@ -31,13 +31,15 @@ class SumTree:
     def find(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The leaf at each fraction of the total, which never has weight 0, and how far into its weight that is."""
         bounds = np.concatenate([[0], np.cumsum(self._levels[-1])])
-        targets = np.minimum(fractions * bounds[-1], np.nextafter(bounds[-1], 0))
+        below_total = np.nextafter(bounds[-1], 0)
+        targets = np.minimum(fractions * bounds[-1], below_total)
         nodes = np.searchsorted(bounds, targets, side="right") - 1
         targets -= bounds[nodes]
         sums, each = np.zeros((len(fractions), _FAN_OUT + 1)), np.arange(len(fractions))
         for level in reversed(self._levels[:-1]):
             np.cumsum(level.take(nodes, axis=0), axis=1, out=sums[:, 1:])
-            targets = np.minimum(targets, np.nextafter(sums[:, -1], 0))  # rounding can carry one past the end
+            below_totals = np.nextafter(sums[:, -1], 0)
+            targets = np.minimum(targets, below_totals)  # rounding can carry one past the end
             children = (sums > targets[:, None]).argmax(axis=1) - 1
             targets -= sums[each, children]
             nodes = nodes * _FAN_OUT + children

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
+PYTHON_VERSION = (ROOT / ".python-version").read_text().strip()
 
 
 def code_blocks(page, language):

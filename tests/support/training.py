@@ -58,6 +58,6 @@ def started(*arguments, program=BIN / "spillway-train", **options):
 
 
 def own_store_of(trainer):
-    """From Python 3.14 on, a trainer also has multiprocessing's resource tracker as a child."""
+    """A trainer also has multiprocessing's resource tracker as a child."""
     (store,) = (child for child in psutil.Process(trainer.pid).children() if "store_server.embedded" in child.cmdline())
     return store

@@ -171,9 +171,10 @@ def test_a_sweep_reports_each_agent_and_outlives_one_that_diverges(tmp_path):
     assert (np.abs(picture - matplotlib.colors.to_rgb("C0")).max(-1) < 0.05).sum() > 300  # the line
 
 
-def test_what_is_compiled_is_kept_in_the_users_cache_folder_unless_they_have_their_own(tmp_path):
+@pytest.mark.parametrize("env", [f"{TOYS}:Corridor", "Gymnasium/CartPole-v1"], ids=["in JAX", "on the host"])
+def test_what_is_compiled_is_kept_in_the_users_cache_folder_unless_they_have_their_own(tmp_path, env):
     def said(out, **variables):
-        flags = "--env", f"{TOYS}:Corridor", "--total-steps", 2048, "--storage", "device", "--hidden-sizes"
+        flags = "--env", env, "--total-steps", 2048, "--storage", "device", "--hidden-sizes"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
         environment = inherited | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_LOG_COMPILES": "1"} | variables
         return train(tmp_path / out, *flags, env=environment, cwd=ROOT)[1].stderr
@@ -184,6 +185,7 @@ def test_what_is_compiled_is_kept_in_the_users_cache_folder_unless_they_have_the
     # JAX's keys depend on the folder's path, so the user's own folder is that one, and the default moves.
     second = said("second", JAX_COMPILATION_CACHE_DIR=str(kept), XDG_CACHE_HOME=str(unused))
     assert (f"What is kept in {kept}" in second, hit in second, (unused / "spillway").exists()) == (True, True, False)
+    assert "cache hit for 'jit_strongly_typed'" in second  # the first state
 
 
 def test_a_run_that_diverges_says_so_and_leaves_no_checkpoint(tmp_path):

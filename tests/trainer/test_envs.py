@@ -11,12 +11,8 @@ from spillway import InvalidInputError
 from tests.support.toy_envs import Corridor
 from tests.support.training import TOYS, command, summary_in
 from tests.support.trees import assert_identical
-from trainer.dqn.algorithm import Dqn
 from trainer.envs import make_envs
 from trainer.envs.opening import open_envs
-from trainer.ppo.training import Ppo
-from trainer.settings.dqn import DqnConfig
-from trainer.settings.ppo import PpoConfig
 
 KEY = jax.random.key(0)
 
@@ -151,13 +147,3 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, name, extra):
     monkeypatch.setattr(importlib.util, "find_spec", lambda module: None)
     with pytest.raises(InvalidInputError, match=rf"pip install '\.\[{extra}\]'"):
         make_envs(name, 1)
-
-
-def test_first_weights_are_made_apart_from_a_gymnasium_reset_so_that_jax_can_cache_them():
-    ppo_config, dqn_config = (kind.of(env="Gymnasium/CartPole-v1") for kind in (PpoConfig, DqnConfig))
-    with open_envs(ppo_config.env, ppo_config.num_envs) as envs:
-        for algorithm in (Ppo(ppo_config, envs, "device"), Dqn(dqn_config, envs)):
-            programs = [str(call.params.get("jaxpr")) for call in jax.make_jaxpr(algorithm.init)().eqns]
-            (resetting,) = (program for program in programs if "io_callback" in program)
-            (drawing_weights,) = (program for program in programs if "qr[" in program)
-            assert resetting is not drawing_weights

@@ -115,16 +115,13 @@ class Dqn:
         self._stored_segments = dataset.info()["segments"]  # a resume may have left few
 
     def init(self) -> State:
-        def new_actor(reset_key: jax.Array, key: jax.Array) -> Actor:
-            return Actor(*self._envs.reset(reset_key), key, jnp.zeros(self._config.num_envs))
-
-        def all_else(policy_key: jax.Array) -> tuple[Learner, jax.Array]:
+        def first_state(seed_key: jax.Array) -> State:
+            policy_key, reset_key, key = jax.random.split(seed_key, 3)
             policy = self._player.new_policy(policy_key)
-            return Learner(policy, policy, self._optimiser.init(policy), jnp.int32(0)), no_returns()
+            actor = Actor(*self._envs.reset(reset_key), key, jnp.zeros(self._config.num_envs))
+            return State(actor, Learner(policy, policy, self._optimiser.init(policy), jnp.int32(0)), no_returns())
 
-        policy_key, reset_key, key = jax.random.split(jax.random.key(self._config.seed), 3)
-        # Two programs, because JAX 0.10's cache leaves out one that resets a Gymnasium env, with all else in it.
-        return State(settled(new_actor)(reset_key, key), *settled(all_else)(policy_key))
+        return settled(first_state)(jax.random.key(self._config.seed))
 
     def iterate(self, state: State, iteration: int) -> tuple[State, dict[str, Any]]:
         config, totals, share = self._config, self.totals, iteration / self._config.iterations

@@ -1,15 +1,13 @@
 """What a run and an evaluation ask of an algorithm."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from trainer.settings.run import RunConfig
-
-State = TypeVar("State")
 
 
 class Own(NamedTuple):
@@ -63,7 +61,7 @@ def optimiser(config: RunConfig, learning_rate: Any, max_grad_norm: Any, updates
     )
 
 
-def settled(build: Callable[..., State]) -> Callable[..., State]:
+def settled[State](build: Callable[..., State]) -> Callable[..., State]:
     """Makes first states placed and typed as later ones will be, or the second iteration would compile again."""
 
     @jax.jit

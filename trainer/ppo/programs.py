@@ -1,13 +1,11 @@
 """One agent's code for each step of PPO, compiled for a team. It holds no seed, hyperparameter or storage."""
 
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from spillway.offload import Rollout
 from trainer.envs.checked import CheckedEnvs
@@ -21,7 +19,7 @@ from trainer.ppo.advantages import estimate_advantages
 from trainer.ppo.loss import Loss, Metrics
 from trainer.ppo.planning import plan, recorded_only
 from trainer.ppo.shuffling import shuffle
-from trainer.ppo.state import Actor, Hyperparameters, Learner, State, Targets
+from trainer.ppo.state import Hyperparameters, Learner, State, Targets
 from trainer.ppo.updating import Updating
 from trainer.settings.ppo import PpoConfig
 
@@ -43,13 +41,8 @@ class Programs:
         self.shuffle = team.compile(partial(shuffle, config, team.mean, self.planned.micro_batch_size))
         self.updating = Updating(config, team.mean, self.planned.micro_batch_size, self.acting, loss)
         self._gradient_step = team.compile(self.updating.step)
-        # Two programs, because JAX 0.10's cache leaves out one that resets a Gymnasium env, with all else in it.
-        self._first_actors = self._for_each_agent(self._first_actor)
-        self._first_states = self._for_each_agent(self._state_without_actor)
-
-    def first_state(self, seeds: np.ndarray, hyperparameters: Hyperparameters) -> State:
-        actor = self._first_actors(seeds) if self._config.has_actor else None
-        return self._first_states((seeds, hyperparameters))._replace(actor=actor)
+        # Not `vmap`: on the CPU, the batched QR of orthogonal weights can wait for ever on its own thread pool.
+        self.first_state = settled(partial(jax.lax.map, self._first_state) if config.population else self._first_state)
 
     def update(
         self, rollout: Rollout, learner: Learner, positions: jax.Array, targets: Targets
@@ -61,23 +54,12 @@ class Programs:
             minibatches = zip(rows, unstacked(targets, axis), strict=True)
             return scan_in_python(self._gradient_step, learner, minibatches, axis)
 
-    def _for_each_agent(self, build: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        # Not `vmap`: on the CPU, the batched QR of orthogonal weights can wait for ever on its own thread pool.
-        return settled(partial(jax.lax.map, build) if self._config.population else build)
-
-    def _first_actor(self, seed: jax.Array) -> Actor:
-        _, actor_key, _ = self._keys(seed)
-        return self.acting.new_actor(actor_key)
-
-    def _state_without_actor(self, values: tuple[jax.Array, Hyperparameters]) -> State:
-        seed, hyperparameters = values
-        policy_key, _, shuffle_key = self._keys(seed)
-        learner = self.updating.new_learner(self.acting.new_policy(policy_key), hyperparameters)
-        return_moments = Moments.start(jnp.zeros(1)) if self._config.normalize_rewards else None
-        return State(None, learner, return_moments, no_returns(), shuffle_key)
-
-    def _keys(self, seed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The policy's, which all processes share, and this process's own for acting and for shuffling."""
+    def _first_state(self, values: tuple[jax.Array, Hyperparameters]) -> State:
+        config, (seed, hyperparameters) = self._config, values
+        # All processes share the policy's key. Each has its own for acting and for shuffling.
         policy_key, key = jax.random.split(jax.random.key(seed))
         actor_key, shuffle_key = jax.random.split(jax.random.fold_in(key, self.team.rank))
-        return policy_key, actor_key, shuffle_key
+        actor = self.acting.new_actor(actor_key) if config.has_actor else None
+        learner = self.updating.new_learner(self.acting.new_policy(policy_key), hyperparameters)
+        return_moments = Moments.start(jnp.zeros(1)) if config.normalize_rewards else None
+        return State(actor, learner, return_moments, no_returns(), shuffle_key)

@@ -39,7 +39,7 @@ class Ppo:
         self._is_one_jit = storage == "device" and _suits_one_jit(config, self.planned.micro_batch_size)
 
     def init(self) -> State:
-        return self.programs.team.placed(self.programs.first_state(*self._values_of_agents()))
+        return self.programs.team.placed(self.programs.first_state(self._values_of_agents()))
 
     def write_with(self, writer: Writer) -> None:
         self._storage = writer

@@ -14,7 +14,7 @@ from spillway import InvalidInputError
 from trainer.settings.checks import flag
 from trainer.settings.cluster import own_settings
 from trainer.settings.conversion import typed
-from trainer.settings.run import Config, RunConfig, over_preset
+from trainer.settings.run import RunConfig, over_preset
 from trainer.settings.saved import settings_to_resume
 
 _FREE_ON_RESUME = {
@@ -50,7 +50,7 @@ def _layered(kind: type[RunConfig], *, args: Sequence[str], prog: str) -> RunCon
     return replace(config, config=None)
 
 
-def completed(config: Config) -> Config:
+def completed[Config: RunConfig](config: Config) -> Config:
     """Checked settings from those that Python code made, whose values may be plain, as in a TOML file."""
     config = replace(config, **typed(type(config), vars(config), "config"))
     if config.config:

@@ -6,7 +6,7 @@ import secrets
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import tyro
 
@@ -164,10 +164,7 @@ class RunConfig:
         return {name: value for name, value in asdict(self).items() if name not in _UNRECORDED}
 
 
-Config = TypeVar("Config", bound=RunConfig)
-
-
-def over_preset(kind: type[Config], given: dict[str, Any]) -> Config:
+def over_preset[Config: RunConfig](kind: type[Config], given: dict[str, Any]) -> Config:
     """The given settings over the defaults of their family of tasks."""
     family = given.get("preset") or family_of(given.get("env", kind.env))
     return kind(**kind.presets.get(family, {}) | given)

@@ -6,7 +6,6 @@ import tracemalloc
 import zipfile
 
 import h5py
-import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -180,7 +179,7 @@ def test_other_kinds_of_hdf5_and_zarr_and_nothing_at_all_are_named(tmp_path):
 def test_a_zarr_codec_never_unpickles(tmp_path, monkeypatch):
     zarr_group(tmp_path / "a")
     document = tmp_path / "a" / "data" / "reward" / ".zarray"
-    document.write_text(json.dumps(json.loads(document.read_text()) | {"compressor": numcodecs.Pickle().get_config()}))
+    document.write_text(json.dumps(json.loads(document.read_text()) | {"compressor": {"id": "pickle"}}))
     monkeypatch.delattr(pickle, "loads")
     with pytest.raises(InvalidInputError, match="'pickle'"):
         formats.read(tmp_path / "a")

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 
-import jax
 import numpy as np
 
 SCRIPT = """
@@ -37,4 +36,4 @@ def test_a_program_that_another_process_compiled_uses_this_ones_dataset(store, n
         assert result.stdout.strip() == str(expected), result.stderr
         assert store.dataset(f"{name}-{first}").gather(np.arange(0, 6, 2)).data["obs"].argmax(1).tolist() == expected
         hits.append("cache hit for 'jit_spilling'" in result.stderr)
-    assert hits == [False, jax.__version_info__ >= (0, 11)]
+    assert hits == [False, True]
