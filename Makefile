@@ -7,14 +7,16 @@ INSTALL := $(PIP_INSTALL) --constraint constraints.txt
 
 # With an NVIDIA GPU, `make run EXTRAS=cuda` adds JAX's CUDA build and nvCOMP.
 EXTRAS ?=
+COMMA := ,
+WITH_EXTRAS := .venv/installed- $(addprefix .venv/installed-,$(subst $(COMMA), ,$(EXTRAS)))
 ARGS ?=
 
 .PHONY: run test test-slow test-install test-images lint bench bench-peers gpu-check soak lock
 
-run: .venv/installed-$(EXTRAS)
+run: $(WITH_EXTRAS)
 	$(BIN)/spillway-train ppo --env Breakout-MinAtar --pack $(ARGS)
 
-test: .venv/installed-dev .venv/installed-$(EXTRAS)
+test: .venv/installed-dev $(WITH_EXTRAS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-slow: .venv/installed-dev .venv/installed-craftax .venv/slow-requirements
@@ -31,7 +33,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed-bench .venv/installed-craftax .venv/installed-$(EXTRAS)
+bench: .venv/installed-bench .venv/installed-craftax $(WITH_EXTRAS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-check: .venv/installed-dev .venv/installed-craftax .venv/installed-cuda

@@ -80,14 +80,17 @@ def loopback_only():
 def test_the_trainers_image_learns_through_the_stores(tmp_path):
     buildah, containers = Buildah(tmp_path), {}
     base = make_base_image(buildah, tmp_path)
-    for name in ("store", "trainer"):
+    for name, arguments in {"store": [], "trainer": ["--build-arg", "EXTRAS=[atari,craftax]"]}.items():
         build = SERVICES[name]["build"]
-        buildah("build", "--pull-never", "--from", base, "--file", build["dockerfile"], "--tag", name, build["context"])
+        recipe = "--from", base, "--file", build["dockerfile"], *arguments
+        buildah("build", "--pull-never", *recipe, "--tag", name, build["context"])
         containers[name] = buildah("from", "--pull-never", "--add-host", "store:127.0.0.1", name)
     store, trainer = containers.values()
     installed = buildah("run", store, "--", "pip", "freeze")
     assert ("spillway-core" in installed, "jax" in installed) == (True, False)
     assert buildah("run", store, "--", "id", "-un") == buildah("run", trainer, "--", "id", "-un") == "spillway"
+    for env in ("Craftax-Classic-Pixels-v1", "ALE/Pong-v5"):
+        buildah("run", trainer, "--", "python", "-c", f"from trainer.envs import make_envs; make_envs({env!r}, 1)")
 
     def output_of(container, *command, variables=()):
         running = buildah.start(network, container, command, variables, stdout=subprocess.PIPE)

@@ -142,8 +142,10 @@ def test_a_bad_environment_is_explained(name, complaint):
         make_envs(name, 4)
 
 
-@pytest.mark.parametrize(("name", "extra"), [("Craftax-Pixels-v1", "craftax"), ("ALE/Pong-v5", "atari")])
-def test_a_missing_extra_names_its_install_command(monkeypatch, name, extra):
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("Craftax-Pixels-v1", "--no-deps craftax imageio"), ("ALE/Pong-v5", r"'\.\[atari\]'")]
+)
+def test_a_missing_extra_names_its_install_command(monkeypatch, name, arguments):
     monkeypatch.setattr(importlib.util, "find_spec", lambda module: None)
-    with pytest.raises(InvalidInputError, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(InvalidInputError, match=f"`pip install {arguments}`"):
         make_envs(name, 1)

@@ -32,12 +32,12 @@ def make_envs(name: str, num_envs: int) -> Envs:
         env, params = gymnax.make(name)
         return GymnaxEnvs(env, params, num_envs)
     if name in _CRAFTAX:
-        _require_extra(name, "craftax", "craftax")
+        _require_installed(name, "craftax", "--no-deps craftax imageio")  # without pygame, which has no wheel
         from trainer.envs.craftax_envs import CraftaxEnvs
 
         return CraftaxEnvs(name, num_envs)
     if name.startswith(_ATARI):
-        _require_extra(name, "ale_py", "atari")
+        _require_installed(name, "ale_py", "'.[atari]'")
     if importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # which registers its games
     if name.removeprefix(_GYMNASIUM) in _gymnasium_names():
@@ -70,9 +70,9 @@ def _stem(name: str) -> str:
     return name.rpartition("/")[2].rpartition("-")[0] or name
 
 
-def _require_extra(name: str, module: str, extra: str) -> None:
+def _require_installed(name: str, module: str, pip_arguments: str) -> None:
     if not importlib.util.find_spec(module):
-        raise InvalidInputError(f"--env {name} needs an extra: run `pip install '.[{extra}]'` in Spillway's folder")
+        raise InvalidInputError(f"--env {name} needs an extra: run `pip install {pip_arguments}` in Spillway's folder")
 
 
 def _vector_env(name: str, num_envs: int) -> gymnasium.vector.VectorEnv:
