@@ -10,7 +10,7 @@ COPY spillway spillway
 COPY store_server store_server
 COPY trainer trainer
 # Craftax is installed apart, without pygame. Only its own game window needs that, and it has no wheel for this Python.
-RUN pip install --constraint constraints.txt ".$(echo "$EXTRAS" | sed -E 's/craftax,|,?craftax//')"
+RUN pip install --constraint constraints.txt ".$(echo "$EXTRAS" | sed -E 's/^\[craftax\]|craftax,|,craftax//')"
 # Craftax saves its textures inside its own package at their first use, where the user below may not write.
 RUN case "$EXTRAS" in *craftax*) \
       pip install --constraint constraints.txt --no-deps craftax imageio || exit; \
