@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import uuid
 
 import pytest
@@ -10,7 +11,6 @@ from spillway import Store
 from tests.support.proxy import Proxy
 from tests.support.rest import Rest
 from tests.support.server import Server
-from trainer.compilation_cache import use_a_compilation_cache
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,10 +20,14 @@ for variable in [name for name in os.environ if name.startswith("SPILLWAY_")]:
     del os.environ[variable]
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or its idle threads spin for a while in each of the many child processes
-use_a_compilation_cache()  # workers, child trainers and later runs of the tests share what they compile
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many child processes would compile the project
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+
+if sys.version_info >= (3, 12):  # an older Python cannot read the trainer, and tests only spillway-core
+    from trainer.compilation_cache import use_a_compilation_cache
+
+    use_a_compilation_cache()  # workers, child trainers and later runs of the tests share what they compile
 
 
 def pytest_collection_finish():

@@ -218,7 +218,7 @@ def test_the_client_fits_into_an_old_project(server, name, tmp_path, origin):
 
 @pytest.mark.install
 @pytest.mark.parametrize(("python", "jax"), [("python3.11", "0.9.2"), ("python3.15", "0.12.2")], ids=["old", "new"])
-def test_the_client_works_on_several_devices_with_a_jax_that_the_trainer_does_not_allow(tmp_path, python, jax):
+def test_the_client_works_with_a_python_and_a_jax_that_the_trainer_does_not_allow(tmp_path, python, jax):
     programs = new_environment(tmp_path / "venv", python)
     subprocess.run([programs / "pip", "install", f"jax=={jax}", f"{ROOT / 'core'}[server]"], check=True)
     script = ROOT / "tests" / "support" / "old_project" / "with_jax.py"
@@ -226,4 +226,6 @@ def test_the_client_works_on_several_devices_with_a_jax_that_the_trainer_does_no
 
     tools = "httpx", "hypothesis", "platformdirs", "psutil", "pytest"
     subprocess.run([programs / "pip", "install", "--constraint", ROOT / "constraints.txt", *tools], check=True)
-    run_with_four_devices("tests/devices/check_client.py", "tests/devices/check_offload.py", python=programs / "python")
+    depending_on_jax = "tests/devices/check_client.py", "tests/devices/check_offload.py"
+    depending_on_python = "tests/spillway/client/test_endings.py", "tests/spillway/client/test_processes.py"
+    run_with_four_devices(*depending_on_jax, *depending_on_python, python=programs / "python")
