@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from flax import struct
+from jax.tree_util import register_dataclass
 
 from spillway import InvalidInputError, Store
 from tests.support.manual import ROOT
@@ -29,7 +29,8 @@ class Plain:
     value: Any
 
 
-@struct.dataclass
+@register_dataclass
+@dataclass(frozen=True)
 class Registered:
     value: Any
 
