@@ -60,10 +60,14 @@ lock:
 	$(PIP_INSTALL) --requirement $<
 	@touch $@
 
+has_the_version = $(1) --version 2>/dev/null | grep -qF 'Python $(PYTHON_VERSION).'
+
 .venv/created: .python-version
-	@$(PYTHON) --version | grep -qF 'Python $(PYTHON_VERSION).' || \
+	@$(call has_the_version,$(PYTHON)) || \
 		{ echo 'This needs Python $(PYTHON_VERSION). Install it, or name it with make PYTHON=/path/to/python' >&2; exit 1; }
-	$(PYTHON) -m venv --clear .venv
+	@[ ! -e .venv ] || $(call has_the_version,$(BIN)/python) || \
+		{ echo '.venv does not have Python $(PYTHON_VERSION). Move or delete it, and make will make a new one' >&2; exit 1; }
+	$(PYTHON) -m venv .venv
 	@touch $@
 
 .venv/installed-: pyproject.toml constraints.txt .venv/created

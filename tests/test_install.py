@@ -51,6 +51,24 @@ def test_the_package_and_the_images_name_the_projects_python():
         assert dict(instructions(f"{folder}/Dockerfile"))["FROM"] == f"python:{PYTHON_VERSION}-slim"
 
 
+def test_make_names_the_python_that_it_needs_and_leaves_another_pythons_environment_alone(tmp_path):
+    def complaint(python):
+        result = subprocess.run(["make", f"PYTHON={python}", ".venv/created"], cwd=tmp_path, capture_output=True)
+        assert result.returncode
+        return result.stderr.decode()
+
+    for name in ("Makefile", ".python-version"):
+        shutil.copy(ROOT / name, tmp_path)
+    old = tmp_path / ".venv" / "bin" / "python"
+    old.parent.mkdir(parents=True)
+    old.write_text("#!/bin/sh\necho Python 3.11.7\n")
+    old.chmod(0o755)
+    assert f"needs Python {PYTHON_VERSION}" in complaint(old)
+    assert f"needs Python {PYTHON_VERSION}" in complaint(tmp_path / "missing")
+    assert "Move or delete it" in complaint(sys.executable)
+    assert list(old.parent.iterdir()) == [old]
+
+
 def test_every_dependency_is_pinned_and_the_images_are_among_them():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = (ROOT / "constraints.txt").read_text().splitlines()
