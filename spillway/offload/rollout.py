@@ -148,6 +148,7 @@ class Rollout:
                 del group, fetched
                 if start:
                     jax.block_until_ready((before, outputs[-2]))  # dispatch must not run ahead and fill the device
+                    _release_finished_groups()
         return carry, outputs[0] if len(outputs) == 1 else _concatenate(outputs, len(leading) - 1)
 
     def minibatches(self, positions: Any) -> Generator[Any, None, None]:
@@ -236,6 +237,11 @@ class Rollout:
     def _awaited(self, fetched: Iterator[Any], latest: Any) -> Any:
         with self._fetch_clock.blocked(after=latest):
             return next(fetched)
+
+
+def _release_finished_groups() -> None:
+    """JAX lets go of a NumPy array's memory only at its next transfer, by when the next group has taken new memory."""
+    jax.device_put(np.empty(0, np.uint8), jax.local_devices()[0])
 
 
 @partial(jax.jit, static_argnums=1)
