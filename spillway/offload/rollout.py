@@ -18,7 +18,7 @@ from spillway.client.leaves import wrap_keys
 from spillway.client.prefetch import in_runs, minibatches_a_piece, pieces_a_request, read_ahead, split
 from spillway.client.pytree import Structure, flatten
 from spillway.client.shardings import part_count, replicated, require_even
-from spillway.offload import cautions
+from spillway.offload import cautions, pacing
 from spillway.offload.minibatches import Split, by_agent, fetch_order, pick, scan_group
 from spillway.offload.placed import Placed, placed_in_dataset
 from spillway.offload.sizing import largest_divisor
@@ -147,8 +147,7 @@ class Rollout:
                 group.check()  # only now, so that the device has work while this waits for its answer
                 del group, fetched
                 if start:
-                    jax.block_until_ready((before, outputs[-2]))  # dispatch must not run ahead and fill the device
-                    _release_finished_groups()
+                    pacing.wait_for((before, outputs[-2]))
         return carry, outputs[0] if len(outputs) == 1 else _concatenate(outputs, len(leading) - 1)
 
     def minibatches(self, positions: Any) -> Generator[Any, None, None]:
@@ -156,12 +155,17 @@ class Rollout:
         positions = self._checked(positions)
 
         def each() -> Generator[Any, None, None]:
-            with closing(self._groups(positions, lambda: None)) as groups:
+            latest = None  # stands in for the caller's results, which are not at hand
+            with closing(self._groups(positions, lambda: latest)) as groups:
                 for start, count, group in groups:
                     group.check()
                     fetched = self._structure.fill(group.values)
                     for index in range(count):
                         yield pick(self._on_device, fetched, positions, start, index, count, self._split)
+                    del group, fetched
+                    if self._away and start + count < positions.shape[-2]:
+                        before, latest = latest, pacing.marker(self._split or self._away.device)
+                        pacing.wait_for(before)
 
         return each()
 
@@ -237,11 +241,6 @@ class Rollout:
     def _awaited(self, fetched: Iterator[Any], latest: Any) -> Any:
         with self._fetch_clock.blocked(after=latest):
             return next(fetched)
-
-
-def _release_finished_groups() -> None:
-    """JAX lets go of a NumPy array's memory only at its next transfer, by when the next group has taken new memory."""
-    jax.device_put(np.empty(0, np.uint8), jax.local_devices()[0])
 
 
 @partial(jax.jit, static_argnums=1)

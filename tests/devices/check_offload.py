@@ -14,6 +14,8 @@ from spillway.client.shardings import one_device_at_a_time
 from spillway.offload import rollout as rollout_module
 from spillway.offload.tickets.redeeming import Redeemer
 from tests.support.devices import mesh_of, shard_shape
+from tests.support.groups import limit_groups
+from tests.support.slow_learner import most_steps_waiting
 from tests.support.trees import assert_identical, rows_of
 
 STEPS, ENVS, WIDTH, SIZE = 6, 8, 333, 20
@@ -74,6 +76,14 @@ def test_scan_gives_split_minibatches_and_one_devices_step(storage, count, kind,
     # Of one device's program: it has its part of a minibatch, and nothing as large as a whole one or a whole rollout.
     assert f"{SIZE // count},{WIDTH}]" in programs[0]
     assert not re.findall(rf"[\[,]({SIZE}|{STEPS},{ENVS}|{STEPS * ENVS}),(1,)?{WIDTH}\]", programs[0])
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+def test_a_loop_in_python_does_not_run_ahead_of_the_devices(dataset, kind, monkeypatch):
+    limit_groups(monkeypatch, 1)
+    with on_mesh(4, kind) as put:
+        _, rollout = offload.scan(step, (put(start()[0], "data"), put(start()[1])), length=STEPS, storage=dataset)
+        assert most_steps_waiting(rollout.minibatches(POSITIONS), "obs") <= 1
 
 
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])

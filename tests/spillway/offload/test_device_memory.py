@@ -1,4 +1,4 @@
-"""Nothing large waits for Python's cycle collector, which is off in these tests."""
+"""Nothing large piles up on the device, or waits for Python's cycle collector, which is off in these tests."""
 
 import gc
 import time
@@ -12,7 +12,9 @@ import pytest
 from spillway import SpillwayError, Store, offload
 from spillway.client import encoding
 from spillway.client.codecs import cpu
+from tests.support.groups import limit_groups
 from tests.support.rest import eventually
+from tests.support.slow_learner import most_steps_waiting
 
 STEPS, ENVS, WIDTH = 2, 16, 4099
 
@@ -58,6 +60,14 @@ def test_at_most_three_segments_are_alive_even_if_encoding_is_slow(dataset, monk
     assert next(rollout.minibatches([[ENVS * 79]]))["image"].min() == 1
     assert 1 <= max(counts) <= 3
     eventually(lambda: not alive(), 5)
+
+
+@pytest.mark.parametrize("storage", ["store", "host"])
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_loop_in_python_does_not_run_ahead_of_the_device(dataset, monkeypatch, storage, pack):
+    limit_groups(monkeypatch, 1)
+    _, rollout = offload.scan(camera, 0, length=12, storage=dataset if storage == "store" else storage, pack=pack)
+    assert most_steps_waiting(rollout.minibatches(np.arange(12 * ENVS).reshape(12, ENVS)), "image") <= 1
 
 
 @pytest.mark.parametrize("route", ["/segments", "/gather"])
