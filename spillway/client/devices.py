@@ -1,11 +1,13 @@
 """JAX devices, and copies between them and the host."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.experimental
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
@@ -13,6 +15,9 @@ from spillway.protocol.errors import InvalidInputError
 
 Device = Any  # jax.Device, which type checkers cannot see
 Placement = Any  # where rows go: a device, or a NamedSharding that splits their first axis
+Result = TypeVar("Result")
+
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # older releases have it there
 
 
 def resolve(device: Device | Sharding | str) -> Placement:
@@ -54,6 +59,17 @@ def is_held_exactly(dtype: str) -> bool:
     if dtype in ("float128", "complex256") or re.fullmatch(r"u?int[124]|float[46]_.*", dtype):
         return False
     return jax.dtypes.canonicalize_dtype(dtype) == np.dtype(dtype)
+
+
+def with_this_threads_dtypes(work: Callable[..., Result]) -> Callable[..., Result]:
+    """For another thread, which would not know of the caller's `with jax.enable_x64(...)`."""
+    is_on = jax.config.jax_enable_x64
+
+    def in_that_mode(*arguments: Any) -> Result:
+        with _enable_x64(is_on):
+            return work(*arguments)
+
+    return in_that_mode
 
 
 def pin(array: jax.Array) -> jax.Array:

@@ -62,6 +62,7 @@ def _as_stored(leaf: PackedLeaf, field: Field) -> Rows:
 
 def _pack_on_device(field: Field, array: Any, count: int) -> PendingColumn:
     """Only the packed rows leave the device. `array` waits there until it is known whether it has misfits."""
+    from spillway.client.devices import with_this_threads_dtypes
     from spillway.client.packed_array import pack, patterns_at
 
     packing = field.packing
@@ -74,4 +75,4 @@ def _pack_on_device(field: Field, array: Any, count: int) -> PendingColumn:
             whole = compress(as_bytes(np.asarray(patterns_at(packing, array, misfits))[: len(misfits)], len(misfits)))
         return Column(field, PackedRows(compress(rows) if field.wide else rows, misfits, whole))
 
-    return finish
+    return with_this_threads_dtypes(finish)

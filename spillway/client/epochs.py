@@ -60,7 +60,7 @@ class Epochs:
             return fetched[0], fetched[1].decode()
 
         try:
-            with closing(read_ahead(self._requests(first, a_piece), fetch, decode)) as pieces:
+            with closing(read_ahead(self._requests(first, a_piece), fetch, decode, device=self.device)) as pieces:
                 for piece, decoded in pieces:
                     decoded.check()
                     end = min(piece.first + a_piece, self.indices.stop)

@@ -74,10 +74,16 @@ class Pipeline(Generic[Request, Fetched, Decoded]):
     """Fetches and decodes on threads, and gives the pieces in the order of their requests.
 
     A request lists pieces, and `fetch` gives as many. Fetched pieces wait in compressed form, since only the next two
-    are decoded. An error is raised in its turn.
+    are decoded. An error is raised in its turn. `device` is where the pieces go, or None for NumPy.
     """
 
-    def __init__(self, fetch: Callable[[Request], Sequence[Fetched]], decode: Callable[[Fetched], Decoded]) -> None:
+    def __init__(
+        self, fetch: Callable[[Request], Sequence[Fetched]], decode: Callable[[Fetched], Decoded], device: Any
+    ) -> None:
+        if device is not None:
+            from spillway.client.devices import with_this_threads_dtypes
+
+            fetch, decode = with_this_threads_dtypes(fetch), with_this_threads_dtypes(decode)
         self._fetch, self._decode = fetch, decode
         self._fetchers, self._decoders = Threads(IN_FLIGHT, "fetch"), Threads(_DECODERS, "decode")
         self._waiting: deque[tuple[Future[Sequence[Fetched]], deque[int]]] = deque()
@@ -125,10 +131,12 @@ def read_ahead(
     fetch: Callable[[Request], Sequence[Fetched]],
     decode: Callable[[Fetched], Decoded],
     in_flight: int = IN_FLIGHT,
+    *,
+    device: Any = None,
 ) -> Generator[Decoded, None, None]:
     """Yield each piece of each request, decoded, and keep the pipeline full meanwhile."""
     requests = iter(requests)
-    with closing(Pipeline(fetch, decode)) as pipeline:
+    with closing(Pipeline(fetch, decode, device)) as pipeline:
         while True:
             for request in islice(requests, in_flight - pipeline.open_requests):
                 pipeline.request(request)

@@ -78,7 +78,7 @@ class Samples:
         def decode(fetched: Reply | int) -> Batch:
             return self._decode(fetched if isinstance(fetched, Reply) else self._draw(query, fetched, 0))
 
-        with closing(Pipeline(fetch, decode)) as pipeline:
+        with closing(Pipeline(fetch, decode, self.device)) as pipeline:
             while True:
                 batch = next_batch()
                 while len(pipeline) + together <= self.ahead:

@@ -233,7 +233,7 @@ class Rollout:
                 only_group = [decode(*fetch(range(1)))]
             yield 0, count, only_group.pop()  # so that the caller alone keeps it on the device
             return
-        with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode)) as fetched:
+        with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode, device=placement)) as fetched:
             for start in range(0, total, count):
                 self.rows_fetched += on_host[0].size
                 yield start, count, self._awaited(fetched, latest())

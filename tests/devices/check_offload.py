@@ -13,6 +13,7 @@ from spillway import GoneError, InvalidInputError, offload
 from spillway.client.shardings import one_device_at_a_time
 from spillway.offload import rollout as rollout_module
 from spillway.offload.tickets.redeeming import Redeemer
+from tests.support import sixty_four_bits
 from tests.support.devices import mesh_of, shard_shape
 from tests.support.groups import limit_groups
 from tests.support.slow_learner import most_steps_waiting
@@ -191,6 +192,12 @@ def test_spill_works_through_jaxs_own_callbacks_where_it_cannot_see_the_mesh(kin
     spill, split = offload.Spill(kind, pack=True, segment_steps=2), NamedSharding(mesh_of(2), P("data"))
     ours = jax.jit(partial(collect, spill.scan, spill.fetch), in_shardings=split)(start()[0])
     assert_identical(ours, collect(jax.lax.scan, lambda rows: rows, start()[0]))
+
+
+def test_64_bit_values_come_whole_through_jaxs_own_callbacks():
+    spill = offload.Spill("host", fields=list(sixty_four_bits.ROWS), segment_steps=2)
+    rows = sixty_four_bits.spilled(spill, out_shardings=NamedSharding(mesh_of(2), P("data")))
+    assert_identical(rows, rows_of(sixty_four_bits.ROWS, sixty_four_bits.POSITIONS))
 
 
 def test_an_error_on_one_device_ends_all(dataset):

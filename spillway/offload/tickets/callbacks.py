@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from spillway.client.processes import at_exit, has_crashed, this_process
+from spillway.offload.tickets import halves
 from spillway.offload.tickets.spreading import manual_axes
 from spillway.protocol.errors import detached
 
@@ -27,7 +28,11 @@ _call.multiple_results = True
 
 def on_host(function: Callable[..., Sequence[Any]], results: Shapes, *arrays: Any, pure: bool = False) -> list[Any]:
     """As `io_callback`, or as `pure_callback`. `function` gets NumPy arrays, which it must copy to keep."""
-    return _call.bind(*arrays, function=function, results=tuple(results), pure=pure)
+    if not any(map(halves.has_64_bits, (*arrays, *results))):
+        return _call.bind(*arrays, function=function, results=tuple(results), pure=pure)
+    in_halves = halves.calling(function, arrays, results)
+    values = on_host(in_halves, list(map(halves.shape_of, results)), *map(halves.split, arrays), pure=pure)
+    return list(map(halves.joined, values, results))
 
 
 def on_host_together(
