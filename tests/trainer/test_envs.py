@@ -79,6 +79,16 @@ def test_gymnasium_keeps_both_ends_and_the_final_observation_for_each_agent():
     np.testing.assert_array_equal(steps.final_obs["seen"], steps.final_obs["time"] == np.arange(4))
 
 
+def test_gymnasium_gives_64_bit_observations_to_a_program_that_was_compiled_for_them():
+    """It is run outside the mode, which would not reach a callback's thread either."""
+    envs = make_envs(f"{TOYS}:countdowns", 2)
+    with jax.enable_x64(True):
+        compiled = jax.jit(lambda: play(envs, KEY, [[0, 0]] * 2).obs).lower().compile()
+    obs = jax.tree.map(np.asarray, compiled())
+    assert_identical(obs["time"], np.array([[[1], [1]], [[2], [2]]], np.float64))
+    assert obs["seen"].argmax(axis=-1).tolist() == [[1, 1], [2, 2]]
+
+
 def test_gymnasium_cuts_continuous_actions_to_their_bounds():
     envs = make_envs("Gymnasium/MountainCarContinuous-v0", 2)
     np.testing.assert_allclose(play(envs, KEY, [[[50.0], [0.5]]]).reward, [[-0.1, -0.025]], 1e-5)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from jax.experimental import io_callback
 
 from spillway import InvalidInputError
 from trainer.envs.action_spaces import actions_of, native_actions
 from trainer.envs.final_observations import LossDetector, keep_final_observations
+from trainer.envs.host_calls import from_host
 from trainer.envs.interface import Step
 from trainer.envs.masks import MASK
 
@@ -52,13 +52,13 @@ class GymnasiumEnvs:
             self._obs_spaces, self._is_mask_in_info = {"observation": self._obs_spaces, MASK: mask_space}, True
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        number, obs = io_callback(self._start, (_NUMBER, self._obs_types()), jax.random.randint(key, (), 0, 2**30))
+        number, obs = from_host(self._start, (_NUMBER, self._obs_types()), jax.random.randint(key, (), 0, 2**30))
         return number, self._encoded(obs)
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
         reward, flags = (jax.ShapeDtypeStruct((self._num_envs,), dtype) for dtype in (np.float32, bool))
         types = _NUMBER, self._obs_types(), reward, flags, flags, self._obs_types()
-        step = Step(*io_callback(self._step, types, state, action))
+        step = Step(*from_host(self._step, types, state, action))
         return step._replace(obs=self._encoded(step.obs), final_obs=self._encoded(step.final_obs))
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class GymnasiumEnvs:
     def _copied(self, obs: Any, masks: Any) -> Any:
         """An env may fill the same arrays again at its next step."""
         observed = {"observation": obs, MASK: masks} if self._is_mask_in_info else obs
-        return jax.tree.map(lambda space, leaf: np.array(leaf, _dtype_of(space)), self._obs_spaces, observed)
+        return jax.tree.map(lambda space, leaf: np.array(leaf, space.dtype), self._obs_spaces, observed)
 
     def _masks(self, info: dict[str, Any]) -> Any:
         return np.stack([_flat_mask(mask) for mask in info[MASK]]) if self._is_mask_in_info else None
