@@ -55,3 +55,8 @@ with Store() as store:
         spill = offload.Spill(storage, pack=True, segment_steps=4)
         ours, theirs = (jax.jit(jax.vmap(partial(train, scan)))(keys) for scan in (spill.scan, jax.lax.scan))
         assert (ours == theirs).all()
+
+jax.config.update("jax_enable_x64", True)
+spill, precise = offload.Spill("host"), 1 + np.arange(24).reshape(2, 3, 4) * 2.0**-40
+fetched = jax.jit(lambda xs: spill.fetch(spill.scan(lambda _, x: (None, {"obs": x}), None, xs)[1]))(precise)
+assert (np.asarray(fetched["obs"]) == precise).all()
