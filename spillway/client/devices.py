@@ -17,7 +17,8 @@ Device = Any  # jax.Device, which type checkers cannot see
 Placement = Any  # where rows go: a device, or a NamedSharding that splits their first axis
 Result = TypeVar("Result")
 
-_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # older releases have it there
+# JAX 0.4.38 has it only in `jax.experimental`, and the latest releases only in `jax`.
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 def resolve(device: Device | Sharding | str) -> Placement:
