@@ -1,6 +1,6 @@
 """Peak memory on an NVIDIA GPU, beside what `plan` expects. Each trainer is a process, so each peak is its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from typing import Any
@@ -53,19 +53,19 @@ def by_length(_rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
         yield from _measured([(f"{times}x as long", case, longer(settings, times)) for times in lengths], 2, rehearse)
 
 
-def past_the_card(_rounds: int, *, rehearse: bool = False, cases: Sequence[str] = _STORES) -> Iterator[Figure]:
+def past_the_card(_rounds: int, *, rehearse: bool = False, with_device: bool = False) -> Iterator[Figure]:
     """A rollout a tenth larger than the card's memory. To see `device` fail takes a whole compilation more."""
     settings = REHEARSAL if rehearse else CRAFTAX
     with closing(trainer("host", "", settings)) as probe:
         usual = probe.call("memory", 0)
     times = int(1.1 * usual.get("bytes_limit", 0) / _JAX_SHARE_OF_THE_CARD / usual["rollout_bytes"]) + 1
-    for case in cases:
-        yield from _measured([("larger than the card", case, longer(settings, times))], 1, rehearse)
+    for cases in (_STORES, ["device"]) if with_device else (_STORES,):  # `device` would leave the others no room
+        yield from _measured([("larger than the card", case, longer(settings, times)) for case in cases], 1, rehearse)
 
 
 def run(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:
     yield from by_length(rounds, rehearse=rehearse)
-    yield from past_the_card(rounds, rehearse=rehearse, cases=(*_STORES, "device"))
+    yield from past_the_card(rounds, rehearse=rehearse, with_device=True)
     tasks = {"MinAtar": REHEARSAL} if rehearse else _RUNS | (_ATARI if find_spec("ale_py") else {})
     for label, settings in tasks.items():
         yield from _measured([(label, storage, settings) for storage in ("device", "host", "store")], 2, rehearse)

@@ -41,6 +41,14 @@ class Trainer:
         steps = iterations * self._config.rollout_rows * len(self._config.agents)
         return steps / sum(seconds(self._iterate) for _ in range(iterations))
 
+    def idle_ms(self, iterations: int) -> dict[str, float]:
+        """For how long the device waits in an iteration, by what it waits for."""
+        before = dict(self._ppo.totals)
+        for _ in range(iterations):
+            self._iterate()
+        names = {"uploads": "upload_wait_seconds", "minibatches": "fetch_wait_seconds"}
+        return {cause: 1e3 * (self._ppo.totals[name] - before[name]) / iterations for cause, name in names.items()}
+
     def work_until(self, deadline: float) -> list[float]:
         """The steps taken, at least one iteration's, and when the last ended."""
         steps = 0

@@ -45,6 +45,8 @@ def test_a_rehearsal_takes_every_step(tmp_path):
     assert result.returncode == 0, result.stdout + "".join(log.read_text() for log in tmp_path.glob("*.log"))
     assert (tmp_path / "results.md").read_text().count(": passed after") == 8
     assert "Spill, store, packed" in (tmp_path / "one-jit" / "results.md").read_text()
+    assert "| for uploads | for minibatches |" in (tmp_path / "gpu-training" / "results.md").read_text()
+    assert (tmp_path / "gpu-past-the-card" / "results.md").read_text().count("larger than the card, store") == 2
     for part in ("gpu-training", "gpu-by-length", "gpu-past-the-card", "gpu-feed"):
         rows = {figure["row"] for figure in json.loads((tmp_path / part / "results.json").read_text())["figures"]}
         assert any("store, packed, cpu codec" in row for row in rows)
