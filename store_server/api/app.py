@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
-from fastapi_offline import FastAPIOffline
 
 from store_server.api import (
     dashboard,
@@ -25,6 +24,7 @@ from store_server.api.in_flight import InFlight
 from store_server.api.limits import Limits
 from store_server.api.observer import Observer
 from store_server.api.openapi import ERROR_REPLIES, complete_document
+from store_server.api.swagger import add_api_browser
 from store_server.monitoring.metrics import Metrics
 from store_server.storage.data_directory import DataDirectory
 
@@ -37,13 +37,12 @@ def create_app(directory: DataDirectory, limits: Limits, access: Access) -> Fast
         yield
         directory.close()
 
-    app = FastAPIOffline(  # serves Swagger UI itself, not from a CDN
+    app = FastAPI(
         title="Spillway",
         summary="Trajectory segments in, shuffled minibatches out, compressed Zarr in between.",
         version="1",
         lifespan=lifespan,
-        redoc_url=None,
-        static_url="/docs/static",
+        docs=None,
         responses=ERROR_REPLIES,
     )
     metrics = Metrics(directory, limits.quota_bytes, limits.min_free_bytes)
@@ -57,5 +56,6 @@ def create_app(directory: DataDirectory, limits: Limits, access: Access) -> Fast
     modules = reads, replay, transitions, segments, datasets, episodes, zarr_files, inspection, monitoring, dashboard
     for module in modules:
         app.include_router(module.router)
+    add_api_browser(app)
     complete_document(app)
     return app
