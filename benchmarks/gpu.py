@@ -18,7 +18,6 @@ from spillway.protocol.schema import Field
 CRAFTAX: dict[str, Any] = {"env": "Craftax-Symbolic-v1"}
 REHEARSAL: dict[str, Any] = {"env": "Breakout-MinAtar", "num_envs": 16, "num_steps": 8}
 _ITERATIONS = 5
-_IDLE_ITERATIONS = 2
 
 
 def require_gpu(platform: str, rehearse: bool) -> None:
@@ -96,8 +95,9 @@ def training(
             yield Figure(table, row, "device, steps/s", rates["device"])
             yield ratio(table, row, "relative to device", rates[case], rates["device"])
             if not case.startswith("device"):
-                for cause, waited in workers[case].call("idle_ms", _IDLE_ITERATIONS).items():
-                    yield Figure(f"The {platform} waits in an iteration, ms", row, f"for {cause}", [waited])
+                for cause, waited in workers[case].call("idle_seconds").items():
+                    milliseconds = 1e3 * waited / _ITERATIONS
+                    yield Figure(f"The {platform} waits in an iteration, ms", row, f"for {cause}", [milliseconds])
 
 
 def run(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:

@@ -59,8 +59,10 @@ def past_the_card(_rounds: int, *, rehearse: bool = False, with_device: bool = F
     with closing(trainer("host", "", settings)) as probe:
         usual = probe.call("memory", 0)
     times = int(1.1 * usual.get("bytes_limit", 0) / _JAX_SHARE_OF_THE_CARD / usual["rollout_bytes"]) + 1
-    for cases in (_STORES, ["device"]) if with_device else (_STORES,):  # `device` would leave the others no room
-        yield from _measured([("larger than the card", case, longer(settings, times)) for case in cases], 1, rehearse)
+    label, too_long = "larger than the card", longer(settings, times)
+    yield from _measured([(label, case, too_long) for case in _STORES], 1, rehearse)
+    if with_device:  # by itself, since it would leave the others no room
+        yield from _measured([(label, "device", too_long)], 1, rehearse)
 
 
 def run(rounds: int, *, rehearse: bool = False) -> Iterator[Figure]:

@@ -13,6 +13,7 @@ import jax
 from benchmarks.measure import seconds
 from spillway import Dataset, Retention, Store
 from trainer.envs.opening import open_envs
+from trainer.learning.agent import no_traffic
 from trainer.ppo.planning import plan
 from trainer.ppo.training import Ppo
 from trainer.settings.ppo import PpoConfig
@@ -38,16 +39,14 @@ class Trainer:
 
     def steps_a_second(self, iterations: int) -> float:
         """Of all agents together."""
+        self._ppo.totals = no_traffic()  # for `idle_seconds`
         steps = iterations * self._config.rollout_rows * len(self._config.agents)
         return steps / sum(seconds(self._iterate) for _ in range(iterations))
 
-    def idle_ms(self, iterations: int) -> dict[str, float]:
-        """For how long the device waits in an iteration, by what it waits for."""
-        before = dict(self._ppo.totals)
-        for _ in range(iterations):
-            self._iterate()
-        names = {"uploads": "upload_wait_seconds", "minibatches": "fetch_wait_seconds"}
-        return {cause: 1e3 * (self._ppo.totals[name] - before[name]) / iterations for cause, name in names.items()}
+    def idle_seconds(self) -> dict[str, float]:
+        """For how long the device waited during the last `steps_a_second`, by what it waited for."""
+        totals = self._ppo.totals
+        return {"uploads": totals["upload_wait_seconds"], "minibatches": totals["fetch_wait_seconds"]}
 
     def work_until(self, deadline: float) -> list[float]:
         """The steps taken, at least one iteration's, and when the last ended."""
