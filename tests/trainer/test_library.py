@@ -225,6 +225,18 @@ def test_64_bit_mode_may_be_turned_on_between_calls():
         assert np.isfinite(train(PpoConfig.of(**SMALL)).curves["value_loss"]).all()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"envs": Darts, "normalize_obs": True, "normalize_rewards": True}, {"envs": Corridor, "recurrent": True}],
+)
+def test_the_script_may_forbid_implicit_rank_promotion(settings):
+    flags = TOY | {"total_steps": 256} | settings
+    envs = flags.pop("envs")
+    with jax.numpy_rank_promotion("raise"):
+        result = train(PpoConfig.of(**flags), envs=envs)
+    assert np.isfinite(result.curves["value_loss"]).all()
+
+
 def with_loss(result):
     return {"loss": lambda params, apply, batch, _: result(apply(params, batch.obs)[1])}
 

@@ -28,7 +28,7 @@ class Moments(NamedTuple):
         share = 1 / (self.batches + 1)
         batch = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), batch)
         mean = mean_of_all(jax.tree.map(lambda leaf: leaf.mean(0), batch))
-        variance = mean_of_all(jax.tree.map(lambda leaf, centre: jnp.square(leaf - centre).mean(0), batch, mean))
+        variance = mean_of_all(jax.tree.map(lambda leaf, centre: jnp.square(leaf - centre[None]).mean(0), batch, mean))
 
         def pooled(old: jax.Array, new: jax.Array, old_mean: jax.Array, new_mean: jax.Array) -> jax.Array:
             return old + share * (new - old) + share * (1 - share) * jnp.square(new_mean - old_mean)
@@ -43,7 +43,8 @@ class Moments(NamedTuple):
         """Integer leaves, such as pixels, stay as they are."""
 
         def standardise(leaf: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
-            return _scaled(leaf - mean, variance) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+            is_real = jnp.issubdtype(leaf.dtype, jnp.floating)
+            return _scaled(leaf - jax.lax.broadcast_to_rank(mean, leaf.ndim), variance) if is_real else leaf
 
         return jax.tree.map(standardise, batch, self.mean, self.variance)
 
@@ -52,4 +53,5 @@ class Moments(NamedTuple):
 
 
 def _scaled(values: jax.Array, variance: jax.Array) -> jax.Array:
-    return jnp.clip(values * jax.lax.rsqrt(variance + 1e-8), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    scale = jax.lax.broadcast_to_rank(jax.lax.rsqrt(variance + 1e-8), values.ndim)
+    return jnp.clip(values * scale, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)

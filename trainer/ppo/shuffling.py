@@ -26,7 +26,7 @@ def shuffle(
     permute = jax.vmap(lambda key: jax.random.permutation(key, config.rollout_rows // length))
     order = permute(jax.random.split(shuffle_key, config.epochs)).reshape(-1, micro_batch_size // length)
     sequence, env = jnp.divmod(order, num_envs)
-    steps = sequence[..., None] * length + jnp.arange(length)
+    steps = sequence[..., None] * length + jnp.arange(length)[None, None]
     positions = (steps * num_envs + env[..., None]).reshape(len(order), -1)
     # Standardised over whole minibatches, so that the micro-batch size changes nothing but rounding.
     by_minibatch = advantages.reshape(-1)[positions].reshape(-1, config.minibatch_size)
