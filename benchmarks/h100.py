@@ -8,7 +8,7 @@ import jax
 from jax._src import compiler
 from jax.experimental import topologies
 from jax.interpreters import mlir
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from spillway.client.codecs import limits
 from spillway.client.codecs.nvcomp import Nvcomp
@@ -57,7 +57,7 @@ class H100:
         )
         jax.devices()  # which finds the plug-in
         (device,) = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices
-        self._sharding = SingleDeviceSharding(device)
+        self._sharding = make_single_device_sharding(device)
         self._compiled: dict[str, Buffers] = {}
 
     def place(self, tree: Any) -> Any:

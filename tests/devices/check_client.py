@@ -3,7 +3,7 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from spillway import InvalidInputError
@@ -65,8 +65,9 @@ def test_reads_come_split_over_the_devices(dataset, mesh, pack):
     assert [shard_shape(batch.data["view"])[0] for batch in batches] == [3, 2, 8, 8, 5, 4, 5]
     assert dataset.codec(sharding) == "cpu"
     last = jax.devices()[-1]
+    on_the_last = jax.device_put(0, last).sharding
     with one_device_at_a_time():
-        assert dataset.gather([0], device=SingleDeviceSharding(last)).data["view"].devices() == {last}
+        assert dataset.gather([0], device=on_the_last).data["view"].devices() == {last}
 
 
 @pytest.mark.parametrize(("spec", "complaint"), [(P("data"), "multiple of 4"), (P(None, "data"), "only the first")])
