@@ -111,10 +111,8 @@ class Compiler:
         inputs = state.key, kept.value, kept.value, boundary  # advantages are shaped as values are
         shuffling = self._compile("shuffling", 0, programs.shuffle, *inputs)
         positions, targets, _ = card.place(jax.eval_shape(programs.shuffle, *inputs))
-        held, by_nvcomp = (
-            tree_bytes((state, state.actor, kept)) + estimating.outputs + shuffling.outputs,
-            storage == "store" and not field.packing,
-        )
+        held = tree_bytes((state, state.actor, kept)) + estimating.outputs + shuffling.outputs
+        by_nvcomp = storage == "store"
 
         nothing, count = jax.tree.map(lambda _: None, kept), positions.shape[0]
         if storage == "device":
@@ -137,15 +135,9 @@ class Compiler:
                 jax.ShapeDtypeStruct((rows * field.row_bytes // _FRAMES_SMALLER,), "uint8"),
                 jax.ShapeDtypeStruct((2, rows), "int32"),
             )
-            decoding = self._compile(
-                "decompressing",
-                rows,
-                gpu_kernels.decompress,
-                self._nvcomp,
-                *card.place(shapes),
-                field.shape,
-                field.dtype,
-            )
+            (stored,) = jax.tree.leaves(fetched.obs)
+            call = self._nvcomp, *card.place(shapes), stored.shape[1:], stored.dtype.name
+            decoding = self._compile("decompressing", rows, gpu_kernels.decompress, *call)
             moments.append((held, waiting + decoding.scratch))
         return moments
 

@@ -335,7 +335,7 @@ class Dataset:
         return self.remote.info(update_zarr=True)
 
     def codec(self, device: Any = None) -> str:
-        """What compresses and decompresses this dataset's rows for a device, or for NumPy: "cpu" or "nvcomp"."""
+        """What decompresses this dataset's rows for a device, or for NumPy: "cpu" or "nvcomp"."""
         return codec_of(map(Field.from_json, self.remote.info()["fields"]), placement_for(device, 0)).name
 
     def segments(self, *, iteration: int | None = None, writer: str | None = None) -> list[dict[str, Any]]:

@@ -16,6 +16,8 @@ from spillway.protocol.message import Column
 from spillway.protocol.rows import PackedRows, decompressed, unpack_into
 from spillway.protocol.schema import Field
 
+_LEAST_PACKED_BYTES_FOR_NVCOMP = 2**21  # the host decodes fewer in about the millisecond that a call to it takes
+
 
 @dataclass(frozen=True)
 class Decoded:
@@ -59,7 +61,7 @@ def _stage(column: Column, device: Any, leave_packed: bool) -> PendingValues:
         from spillway.client.devices import is_held_exactly
 
         if is_held_exactly(field.dtype):
-            return lambda _: _unpack_on_device(field, rows, device, leave_packed)
+            return _stage_packed(field, rows, device, leave_packed)
     return lambda _: CpuCodec(device).placed(field, _unpack_on_host(field, rows))
 
 
@@ -86,14 +88,20 @@ def _unpack_on_host(field: Field, rows: PackedRows) -> np.ndarray:
     return out
 
 
-def _unpack_on_device(field: Field, rows: PackedRows, device: Any, leave_packed: bool) -> Any:
+def _stage_packed(field: Field, rows: PackedRows, device: Any, leave_packed: bool) -> PendingValues:
+    assert field.packing
+    as_words = Field(field.name, "uint32", (field.packing.row_bytes // 4,), field.path, wide=True)
+    is_many = isinstance(rows.packed, Frames) and len(rows) * as_words.row_bytes >= _LEAST_PACKED_BYTES_FOR_NVCOMP
+    words = codec_of([field] if is_many else [], device).stage(as_words, rows.packed)
+    return lambda checks: _unpack_on_device(field, rows, words(checks), device, leave_packed)
+
+
+def _unpack_on_device(field: Field, rows: PackedRows, words: Any, device: Any, leave_packed: bool) -> Any:
     from spillway.client.devices import to_device
     from spillway.client.packed_array import PackedArray, padded, unpack
 
     packing = field.packing
     assert packing
-    as_words = Field(field.name, "uint32", (packing.row_bytes // 4,), field.path, wide=True)
-    words = CpuCodec(device).decode(as_words, rows.packed)
     if not len(rows.misfits):
         return PackedArray(packing, words) if leave_packed else unpack(PackedArray(packing, words))
     # Unpacked here, so that the caller's function is not compiled anew for each number of misfits.

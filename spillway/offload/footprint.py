@@ -61,14 +61,16 @@ class Footprint:
         return self._throughout + rollout + max(collecting, micro_batch_size * (self.away_row + self.activations_row))
 
     def collecting(self, segment_steps: int, compressed: bool) -> int:
-        rows, by_nvcomp = segment_steps * self.layout.width, self._by_nvcomp(self.fields) if compressed else []
+        rows = segment_steps * self.layout.width
+        by_nvcomp = [field for field in self.fields if compressed and field.wide and not field.packing]
         frames = rows * sum(field.row_bytes for field in by_nvcomp)  # each row's has room for the whole row
         scratch = max((_scratch("Compress", rows, field) for field in by_nvcomp), default=0)
         encoding = segment_steps * self.layout.num_envs * self.row + frames + scratch
         return self._throughout + max(self._stepping + self._segments(segment_steps), encoding)
 
     def learning(self, micro_batch_size: int, compressed: bool) -> int:
-        by_nvcomp, size = self._by_nvcomp(self._away_fields) if compressed else [], micro_batch_size * self.agents
+        size = micro_batch_size * self.agents
+        by_nvcomp = [field for field in self._away_fields if compressed and limits.has_long_rows(field)]
         nvcomp_room = self.device_memory if by_nvcomp else None
         at_most = rows_a_piece(self._away_fields, nvcomp_room, leave_packed=True, shares_cores=self.is_cpu)
         rows = size * max(1, min(at_most, self.epochs * self.layout.length * self.layout.width) // size)
@@ -104,17 +106,14 @@ class Footprint:
     def _stored_bytes(self, fields: list[Field]) -> int:
         return self.agents * sum(field.stored_row_bytes for field in fields)
 
-    @staticmethod
-    def _by_nvcomp(fields: list[Field]) -> list[Field]:
-        return [field for field in fields if field.wide and not field.packing]
-
 
 def _scratch(direction: str, rows: int, field: Field) -> int:
     """For the largest call that the codec makes of these rows."""
-    if not limits.suits_nvcomp(rows, field.row_bytes):
+    row_bytes = field.stored_row_bytes
+    if not limits.suits_nvcomp(rows, row_bytes):
         return 0
-    rows = -(-rows // -(-rows * field.row_bytes // limits.SLICE_BYTES))
-    return min(limits.expected_scratch(direction, rows, field.row_bytes), limits.MOST_SCRATCH_BYTES)
+    rows = -(-rows // -(-rows * row_bytes // limits.SLICE_BYTES))
+    return min(limits.expected_scratch(direction, rows, row_bytes), limits.MOST_SCRATCH_BYTES)
 
 
 def activation_bytes(loss: Any, minibatch: Any) -> int:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spillway.client import devices
+from spillway.client.buffers import empty_rows
 from spillway.client.codecs import gpu_kernels, limits
 from spillway.client.codecs.cpu import CpuCodec
 from spillway.client.codecs.gpu_kernels import round_up
@@ -77,7 +78,9 @@ class GpuCodec(Codec):
 
         def decode(checks: list[Check]) -> jax.Array:
             slices = [gpu_kernels.decompress(self._nvcomp, *one, field.shape, field.dtype) for one in staged]
-            checks.extend(partial(_require_whole, field, is_whole) for _, is_whole in slices)
+            for _, is_whole in slices:
+                is_whole.copy_to_host_async()  # or the learner's thread would wait for this copy at every check
+                checks.append(partial(_require_whole, field, is_whole))
             return jnp.concatenate([values for values, _ in slices]) if len(slices) > 1 else slices[0][0]
 
         return decode
@@ -88,7 +91,7 @@ class GpuCodec(Codec):
         padded = round_up(sizes, self._nvcomp.alignments("Decompress")[0])
         if (padded != sizes).any():
             data = np.insert(data, frames.bounds[1:].repeat(padded - sizes), 0)
-        room = np.zeros(_capacity(len(data)), np.uint8)
+        room = empty_rows(1, _capacity(len(data)))[0]
         room[: len(data)] = data
         return room, np.stack([np.cumsum(padded, dtype=np.int32) - padded, sizes])
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from types import SimpleNamespace
+from dataclasses import replace
 from unittest.mock import Mock
 
 import jax
@@ -17,12 +17,14 @@ from spillway.client.codecs.cpu import CpuCodec
 from spillway.client.codecs.gpu import GpuCodec
 from spillway.client.codecs.nvcomp import Nvcomp
 from spillway.protocol.frames import Frames, check_frames
+from spillway.protocol.packing import Packing
 from spillway.protocol.schema import Field
 from tests.support.emulated_nvcomp import EmulatedNvcomp
 from tests.support.trees import assert_identical
 
 CPU = jax.devices("cpu")[0]
 REFERENCE = CpuCodec(None)
+WIDE = Field.create("x", "float32", (8268,))
 
 
 @pytest.fixture(params=["cpu", "emulated", "emulated, aligned, sliced", pytest.param("nvcomp", marks=pytest.mark.gpu)])
@@ -154,13 +156,14 @@ def test_nvcomps_failure_is_an_error_and_not_wrong_rows():
 @pytest.fixture
 def choose(monkeypatch):
     """The start-up choice, for a device that claims to be a GPU and computes on the CPU."""
-    monkeypatch.setattr(codecs, "_warned", False)
+    for name, fresh in {"_codecs": {}, "_obstacles": {}, "_warned": False}.items():
+        monkeypatch.setattr(codecs, name, fresh)
     original = GpuCodec.__init__
     monkeypatch.setattr(GpuCodec, "__init__", lambda self, _, nvcomp: original(self, CPU, nvcomp))
 
-    def choose(load):
+    def choose(load, field=WIDE):
         monkeypatch.setattr(Nvcomp, "load", load)
-        return codecs._choose(SimpleNamespace(platform="gpu")).name
+        return codecs.codec_of([field], Mock(spec=["platform"], platform="gpu")).name
 
     return choose
 
@@ -180,7 +183,6 @@ def test_nvcomp_is_tried_again_after_a_lack_of_memory(choose, monkeypatch):
     def no_room():
         raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(codecs, "_codecs", {})
     device, names = Mock(platform="gpu"), []
     for load in (no_room, EmulatedNvcomp):
         monkeypatch.setattr(Nvcomp, "load", load)
@@ -193,6 +195,33 @@ def test_a_missing_nvcomp_is_reported_once_with_the_remedy(choose, caplog):
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
     assert all(part in record.getMessage() for part in ("PCIe", "pip install", "libnvcomp-is-missing"))
+
+
+def test_packed_rows_do_without_nvcomp_in_silence(choose, caplog):
+    packed = replace(WIDE, packing=Packing(WIDE.dtype, WIDE.shape))
+    assert (choose(lambda: ctypes.CDLL("libnvcomp-is-missing.so"), packed), caplog.text) == ("cpu", "")
+
+
+def test_short_packed_rows_do_not_start_nvcomp(choose):
+    short = Field.create("x", "float32", (400,))
+    assert choose(EmulatedNvcomp, replace(short, packing=Packing(short.dtype, short.shape), wide=True)) == "cpu"
+    assert choose(EmulatedNvcomp, short) == "nvcomp"
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_nvcomp_decodes_many_packed_rows_and_leaves_a_few_to_the_cpu(dataset, monkeypatch, request, is_real):
+    device, nvcomp = (request.getfixturevalue("gpu"), Nvcomp.load()) if is_real else (CPU, EmulatedNvcomp())
+    monkeypatch.setitem(codecs._codecs, device, GpuCodec(device, nvcomp))
+    monkeypatch.setattr(gpu_kernels, "decompress", calls := Mock(wraps=gpu_kernels.decompress))
+    rows = (np.random.default_rng(0).random((2, 1100, 8268)) < 0.02).astype(np.float32)
+    rows[1, 7] = np.arange(8268)  # a misfit
+    with dataset.writer(pack=True) as writer:
+        ids = np.concatenate([writer.add(step[None]).rows().ravel() for step in rows])
+    assert dataset.codec(device) == "nvcomp"
+    for chosen, by_nvcomp in ((np.arange(1100, 1200), 0), (np.arange(2200) % 1100, 1), (np.arange(2200)[::-1], 1)):
+        calls.reset_mock()
+        assert_identical(dataset.gather(ids[chosen], device=device).data, rows.reshape(2200, -1)[chosen])
+        assert calls.call_count == by_nvcomp
 
 
 @pytest.mark.gpu
