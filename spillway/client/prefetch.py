@@ -60,9 +60,12 @@ def pieces_a_request(piece_rows: int, fields: Sequence[Field], compression_ratio
 
 
 def in_runs(numbers: range, length: int) -> Iterator[range]:
-    """The first run is one piece long, so that the first result comes soon."""
-    yield numbers[:1]
-    yield from (numbers[start : start + length] for start in range(1, len(numbers), length))
+    """Runs begin one piece long and double up to `length`, so that each has come when those before it are used up."""
+    start = 0
+    while start < len(numbers):
+        stop = start + min(start + 1, length)
+        yield numbers[start:stop]
+        start = stop
 
 
 def split(columns: list[Column], rows: int) -> list[list[Column]]:

@@ -19,8 +19,10 @@ def marker(placement: Placement) -> jax.Array:
 def wait_for(results: Any) -> None:
     """Afterwards, the rows that they were computed from take no memory."""
     jax.block_until_ready(results)
-    # JAX lets go of a NumPy array's memory only at its next transfer, by when the next rows have taken new memory.
-    to_device(np.empty(0, np.uint8), jax.local_devices()[0])
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":  # where the rows are a NumPy array's memory
+        # JAX lets go of that only at its next transfer, by when the next rows have taken new memory.
+        to_device(np.empty(0, np.uint8), device)
 
 
 @jax.jit
