@@ -93,8 +93,11 @@ def _through_jax(*arrays: Any, function: Callable[..., Sequence[Any]], results: 
 _lower_through_jax = mlir.lower_fun(_through_jax, multiple_results=True)
 
 
-def _lower_for_the_cpu(context: Any, *operands: Any, function: Any, results: Shapes, pure: bool) -> Any:
-    """JAX's own callbacks first copy their arguments on XLA's threads, and deadlock if each of those is in one."""
+def _lower_directly(context: Any, *operands: Any, function: Any, results: Shapes, pure: bool) -> Any:
+    """JAX's own callbacks first copy their arguments on XLA's threads.
+
+    On the CPU, that deadlocks if each of those threads is in a callback. On a GPU, it is half of a callback's cost.
+    """
     if getattr(context.module_context.axis_context, "num_devices", 1) > 1:  # JAX chooses one of them to make the call
         return _lower_through_jax(context, *operands, function=function, results=results, pure=pure)
     shapes = context.avals_in, context.avals_out
@@ -104,4 +107,5 @@ def _lower_for_the_cpu(context: Any, *operands: Any, function: Any, results: Sha
 _call.def_impl(_call_now)
 _call.def_effectful_abstract_eval(_shapes)
 mlir.register_lowering(_call, _lower_through_jax)
-mlir.register_lowering(_call, _lower_for_the_cpu, platform="cpu")
+mlir.register_lowering(_call, _lower_directly, platform="cpu")
+mlir.register_lowering(_call, _lower_directly, platform="cuda")

@@ -39,9 +39,10 @@ class SmallRollouts:
             # As many as the rollout before had, so that nothing is read for an epoch that never comes.
             expected = progress.begun if progress else 1
             progress = _Progress(entry.token, self._read_in_order(entry, expected - 1))
-        rows = progress.next_rows.result().shuffled(order) if progress.next_rows else read_now()
+        in_time_order = progress.next_rows.result() if progress.next_rows else None
+        progress.next_rows = next(progress.later_epochs, None)  # now, since an epoch can take less time than a read
+        rows = in_time_order.shuffled(order) if in_time_order else read_now()
         progress.begun += 1
-        progress.next_rows = next(progress.later_epochs, None)
         self._progress[entry.shard] = progress
         return rows
 

@@ -1,5 +1,7 @@
 """Epochs over a rollout that is so small that each asks for all of it at once."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,10 +83,28 @@ def test_each_epoch_reads_the_store_once_and_later_ones_before_they_begin(datase
     tickets, rows = collected(spill, 1)
     for epoch in range(3):
         check_an_epoch(spill, tickets, rows, shuffle(epoch))
-        eventually(lambda: reads == [0, 2])
+        eventually(lambda: sorted(reads) == [0, 2])
 
     check_an_epoch(spill, tickets, rows, shuffle(3))  # one more than was expected
-    assert reads == [0, 2, 0]
+    assert reads[2:] == [0]
+
+
+def test_the_first_epoch_and_the_later_ones_are_read_side_by_side(dataset, monkeypatch):
+    spill = offload.Spill(dataset)
+    tickets, rows = collected(spill, 0)
+    for epoch in range(2):
+        check_an_epoch(spill, tickets, rows, shuffle(epoch))
+
+    both_have_begun, fetch = threading.Barrier(2, timeout=20), Placed.fetch
+
+    def meeting(*arguments):
+        both_have_begun.wait()
+        return fetch(*arguments)
+
+    monkeypatch.setattr(Placed, "fetch", meeting)
+    tickets, rows = collected(spill, 1)
+    for epoch in range(2):
+        check_an_epoch(spill, tickets, rows, shuffle(epoch))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +118,7 @@ def test_later_epochs_share_a_request_only_as_far_as_it_has_room(dataset, reads,
         tickets, rows = collected(spill, seed)
         for epoch in range(4):
             check_an_epoch(spill, tickets, rows, shuffle(epoch))
-    assert reads == expected
+    assert sorted(reads) == sorted(expected)
 
 
 def test_rows_read_ahead_are_not_given_for_another_rollout_or_for_a_draw_with_repeats(dataset):
@@ -123,15 +143,25 @@ def test_rows_read_ahead_do_not_outlive_their_rollout(dataset):
         check_an_epoch(spill, tickets, rows, shuffle(1))
 
 
-def test_a_failure_to_read_ahead_is_raised_once_by_the_epoch_that_needed_the_rows(proxy, name, reads):
+def test_a_failure_to_read_ahead_is_raised_once_by_the_epoch_that_needed_the_rows(proxy, name, monkeypatch):
+    first_epoch_is_over, fetch = threading.Event(), Placed.fetch
+
+    def late_if_in_time_order(placed, steps, envs, names):
+        if np.array_equal(steps * ENVS + envs, np.arange(ROWS)):
+            first_epoch_is_over.wait(20)
+        return fetch(placed, steps, envs, names)
+
+    monkeypatch.setattr(Placed, "fetch", late_if_in_time_order)
     with Store(proxy.url, timeout=4) as store:
         spill = offload.Spill(store.dataset(name))
         tickets, rows = collected(spill, 0)
         for epoch in range(2):
             check_an_epoch(spill, tickets, rows, shuffle(epoch))
         tickets, rows = collected(spill, 1)
-        proxy.fault = lambda method, path: "busy" if "gather" in path and len(reads) == 3 else None
         check_an_epoch(spill, tickets, rows, shuffle(0))
+        proxy.fault = lambda method, path: "busy" if "gather" in path else None
+        first_epoch_is_over.set()
         with pytest.raises(UnavailableError, match=r"obs\.grid"):
             check_an_epoch(spill, tickets, rows, shuffle(1))
+        proxy.fault = lambda method, path: None
         check_an_epoch(spill, tickets, rows, shuffle(1))
