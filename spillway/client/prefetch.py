@@ -59,13 +59,17 @@ def pieces_a_request(piece_rows: int, fields: Sequence[Field], compression_ratio
     return max(1, min(raw_bytes // max(piece_rows * row_bytes, 1), _ROWS_A_REQUEST // piece_rows))
 
 
-def in_runs(numbers: range, length: int) -> Iterator[range]:
-    """Runs begin one piece long and double up to `length`, so that each has come when those before it are used up."""
-    start = 0
+def in_runs(numbers: range, length: int, *, doubling: bool = False) -> Iterator[range]:
+    """The first run is one piece long, so that the first result comes soon.
+
+    `doubling` up to `length` suits an accelerator, which is done with one piece long before a full run has come. On
+    the CPU, the extra requests cost more than they save.
+    """
+    start, size = 0, 1
     while start < len(numbers):
-        stop = start + min(start + 1, length)
-        yield numbers[start:stop]
-        start = stop
+        yield numbers[start : start + size]
+        start += size
+        size = min(2 * size, length) if doubling else length
 
 
 def split(columns: list[Column], rows: int) -> list[list[Column]]:

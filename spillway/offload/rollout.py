@@ -209,9 +209,8 @@ class Rollout:
             return
         size = positions.size // total  # over all agents
         fields = [placed.fields[name] for name in away.names]
-        at_most = minibatches_a_piece(
-            size, fields, away.device, leave_packed=True, shares_cores=away.device.platform == "cpu"
-        )
+        is_cpu = away.device.platform == "cpu"
+        at_most = minibatches_a_piece(size, fields, away.device, leave_packed=True, shares_cores=is_cpu)
         count = largest_divisor(total, at_most)
         a_request = pieces_a_request(count * size, fields, placed.compression_ratio)
         on_host = fetch_order(np.asarray(positions), count, self._split)
@@ -233,7 +232,8 @@ class Rollout:
                 only_group = [decode(*fetch(range(1)))]
             yield 0, count, only_group.pop()  # so that the caller alone keeps it on the device
             return
-        with closing(read_ahead(in_runs(range(len(on_host)), a_request), fetch, decode, device=placement)) as fetched:
+        requests = in_runs(range(len(on_host)), a_request, doubling=not is_cpu)
+        with closing(read_ahead(requests, fetch, decode, device=placement)) as fetched:
             for start in range(0, total, count):
                 self.rows_fetched += on_host[0].size
                 yield start, count, self._awaited(fetched, latest())

@@ -77,9 +77,11 @@ def test_requests_overlap_on_kept_connections_and_results_stay_in_order(filled, 
     assert proxy.connections == prefetch.IN_FLIGHT
 
 
-@pytest.mark.parametrize(("length", "expected"), [(1, [1] * 15), (5, [1, 2, 4, 5, 3]), (99, [1, 2, 4, 8])])
-def test_requests_begin_small_and_double(length, expected):
-    runs = list(prefetch.in_runs(range(3, 33, 2), length))
+@pytest.mark.parametrize(
+    ("length", "doubling", "expected"), [(5, False, [1, 5, 5, 4]), (5, True, [1, 2, 4, 5, 3]), (1, True, [1] * 15)]
+)
+def test_requests_begin_small(length, doubling, expected):
+    runs = list(prefetch.in_runs(range(3, 33, 2), length, doubling=doubling))
     assert [len(run) for run in runs] == expected
     assert [number for run in runs for number in run] == list(range(3, 33, 2))
 
@@ -90,8 +92,7 @@ def test_reading_ahead_is_bounded_and_stops_with_the_loop():
     assert [next(results) for _ in range(3)] == [0, 1, 2]
     results.close()
     eventually(lambda: not any(thread.name.startswith("spillway-fetch") for thread in threading.enumerate()))
-    still_open = [request for request in fetched if request[-1] > 2]
-    assert (len(decoded) <= 4, len(still_open) <= prefetch.IN_FLIGHT) == (True, True)
+    assert (len(decoded) <= 4, len(fetched) <= 1 + prefetch.IN_FLIGHT) == (True, True)
 
 
 def test_damaged_and_dropped_replies_are_fetched_again(filled, proxy, one_a_request):
