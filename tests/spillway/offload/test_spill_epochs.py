@@ -118,7 +118,7 @@ def test_later_epochs_share_a_request_only_as_far_as_it_has_room(dataset, reads,
         tickets, rows = collected(spill, seed)
         for epoch in range(4):
             check_an_epoch(spill, tickets, rows, shuffle(epoch))
-    assert sorted(reads) == sorted(expected)
+    assert sorted(reads, key=bool) == expected  # only the first epoch's reads, the zeros, may end at any time
 
 
 def test_rows_read_ahead_are_not_given_for_another_rollout_or_for_a_draw_with_repeats(dataset):
